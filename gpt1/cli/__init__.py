@@ -1,0 +1,23 @@
+"""The `gpt1` command. Each subcommand has a module of its own."""
+
+import os
+import sys
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _about() -> None:
+    """GPT-1 on fused Triton kernels."""
+
+
+def main() -> None:
+    """Bad input is a ValueError or an OSError, and ends as one line. GPT1_DEBUG=1 keeps the traceback."""
+    try:
+        app(prog_name="gpt1")
+    except (ValueError, OSError) as error:
+        if os.environ.get("GPT1_DEBUG"):
+            raise
+        sys.exit("error: " + " ".join(str(error).splitlines()))

@@ -1,0 +1,93 @@
+"""The checks at the model's door, and the positions and targets that follow from its inputs."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORE = -100
+
+
+class Inputs(NamedTuple):
+    """One forward pass's inputs, with the leading axes flattened to [B, T]."""
+
+    shape: torch.Size  # as given: [B, T], [B, C, T], ...
+    input_ids: Tensor | None
+    inputs_embeds: Tensor | None
+    key_mask: Tensor | None
+    token_type_ids: Tensor | None
+    position_ids: Tensor | None  # None stands for 0 … T−1
+    document_ids: Tensor | None
+
+
+def read_inputs(
+    input_ids: Tensor | None,
+    inputs_embeds: Tensor | None,
+    attention_mask: Tensor | None,
+    token_type_ids: Tensor | None,
+    position_ids: Tensor | None,
+    document_ids: Tensor | None,
+    *,
+    n_positions: int,
+    n_embd: int,
+) -> Inputs:
+    """Check the shapes. The embedding op checks the ids themselves."""
+    if input_ids is not None and inputs_embeds is None:
+        if not isinstance(input_ids, Tensor):
+            raise TypeError(f"input_ids is a {type(input_ids).__name__}; it must be a tensor of token ids")
+        shape = input_ids.shape
+    elif inputs_embeds is not None and input_ids is None:
+        if inputs_embeds.shape[-1:] != (n_embd,):
+            raise ValueError(f"inputs_embeds has shape {list(inputs_embeds.shape)}; it must be [..., T, {n_embd}]")
+        shape = inputs_embeds.shape[:-1]
+    else:
+        raise ValueError("pass exactly one of input_ids and inputs_embeds")
+    if not shape:
+        raise ValueError("the input has shape []; it must be [..., T]")
+    rows, length = shape[:-1].numel(), shape[-1]
+    # Packed documents restart their positions, so only they, and explicit positions, may run past the table.
+    if length > n_positions and position_ids is None and document_ids is None:
+        raise ValueError(f"the input has {length} tokens; the model has {n_positions} positions")
+
+    def flat(name: str, tensor: Tensor | None, shared: bool = False) -> Tensor | None:
+        if tensor is None:
+            return None
+        if shared and tensor.shape[-1:] == (length,) and tensor.numel() == length:
+            return tensor.reshape(1, length).expand(rows, length)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must match the input's {list(shape)}")
+        return tensor.reshape(rows, length)
+
+    mask, documents = flat("attention_mask", attention_mask), flat("document_ids", document_ids)
+    positions = flat("position_ids", position_ids, shared=True)
+    if positions is None and documents is not None:
+        positions = _positions_in_document(documents)
+    return Inputs(
+        shape,
+        flat("input_ids", input_ids),
+        None if inputs_embeds is None else inputs_embeds.reshape(rows, length, n_embd),
+        None if mask is None else mask.bool(),
+        flat("token_type_ids", token_type_ids, shared=True),
+        positions,
+        documents,
+    )
+
+
+def _positions_in_document(document_ids: Tensor) -> Tensor:
+    index = torch.arange(document_ids.shape[-1], device=document_ids.device)
+    opens = document_ids != document_ids.roll(1, -1)
+    return index - (index * opens).cummax(-1).values
+
+
+def next_token_targets(labels: Tensor, shape: torch.Size, document_ids: Tensor | None = None) -> Tensor:
+    """What each position predicts: the next label, or nothing at the end of a row or a document.
+
+    Shifting the labels, not the hidden states, saves a copy of the latter in each direction.
+    """
+    if labels.shape != shape:
+        raise ValueError(f"labels has shape {list(labels.shape)}; it must match the input's {list(shape)}")
+    targets = F.pad(labels, (0, 1), value=IGNORE)[..., 1:]
+    if document_ids is not None:
+        targets = targets.masked_fill(document_ids != document_ids.roll(-1, -1), IGNORE)
+    return targets

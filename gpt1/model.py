@@ -1,0 +1,196 @@
+"""GPT-1: embeddings, post-norm blocks and a tied head. `fused` only selects the set of ops."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gpt1.block import Block, Cache, Context, drop_rate, op_set, run_as_one_op
+from gpt1.config import Config
+from gpt1.inputs import IGNORE, Inputs, next_token_targets, read_inputs
+from gpt1.plain import is_plain
+from gpt1_kernels.runtime.checks import check_ids
+
+
+class BackboneOutput(NamedTuple):
+    last_hidden_state: Tensor
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+class Output(NamedTuple):
+    loss: Tensor | None
+    logits: Tensor | None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+class Backbone(nn.Module):
+    def __init__(self, config: Config, fused: bool) -> None:
+        super().__init__()
+        self.config = config
+        self.fused = fused
+        self.gradient_checkpointing = False
+        self.tokens_embed = _table(config.vocab_size, config)
+        self.positions_embed = _table(config.n_positions, config)
+        self.drop = nn.Dropout(config.embd_pdrop)
+        self.h = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        *,
+        document_ids: Tensor | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+        cache: Cache | None = None,
+    ) -> BackboneOutput:
+        """Inputs are [..., T]. A run of equal `document_ids` is one packed document, with positions of its own."""
+        config = self.config
+        inputs = read_inputs(
+            *(input_ids, inputs_embeds, attention_mask, token_type_ids, position_ids, document_ids),
+            n_positions=config.n_positions,
+            n_embd=config.n_embd,
+        )
+        attentions: list[Tensor] | None = [] if output_attentions else None
+        context = Context(self.fused, config.afn, inputs.key_mask, inputs.document_ids, cache, attentions)
+        x = _embed(self, inputs)
+        shape = (*inputs.shape, config.n_embd)
+
+        recompute = self.gradient_checkpointing and self.training and cache is None and not output_attentions
+        blocks: list[Any] = list(self.h)
+        whole = not recompute and not output_hidden_states and is_plain(*blocks)
+        if whole and (out := run_as_one_op(blocks, x, context)) is not None:
+            return BackboneOutput(out.view(shape))
+        states = []
+        for layer, block in enumerate(blocks):
+            if output_hidden_states:
+                states.append(x.view(shape))
+            x = checkpoint(block, x, context, layer, use_reentrant=False) if recompute else block(x, context, layer)
+        x = x.view(shape)
+        return BackboneOutput(x, (*states, x) if states else None, tuple(attentions) if attentions else None)
+
+
+def _table(rows: int, config: Config) -> nn.Embedding:
+    weight = torch.empty(rows, config.n_embd).normal_(std=config.initializer_range)
+    return nn.Embedding.from_pretrained(weight, freeze=False)
+
+
+def _embed(backbone: Backbone, inputs: Inputs) -> Tensor:
+    tokens, positions = backbone.tokens_embed, backbone.positions_embed
+    if inputs.input_ids is not None and is_plain(tokens, positions) and tokens.padding_idx is None:
+        return op_set(backbone.fused).embedding(
+            inputs.input_ids,
+            tokens.weight,
+            positions.weight,
+            position_ids=inputs.position_ids,
+            token_type_ids=inputs.token_type_ids,
+            dropout_p=drop_rate(backbone.drop),
+        )
+
+    def look_up(table: nn.Embedding, name: str, ids: Any) -> Tensor:
+        check_ids(name, ids, table.weight.shape[0])
+        return table(ids)
+
+    x = look_up(tokens, "input_ids", inputs.input_ids) if inputs.inputs_embeds is None else inputs.inputs_embeds
+    position_ids = torch.arange(x.shape[1], device=x.device) if inputs.position_ids is None else inputs.position_ids
+    x = x + look_up(positions, "position_ids", position_ids)
+    if inputs.token_type_ids is not None:
+        x = x + look_up(tokens, "token_type_ids", inputs.token_type_ids)
+    return backbone.drop(x)
+
+
+def language_model_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, fused: bool, reduction: str) -> Tensor:
+    """The cross-entropy of `head(hidden)`, [..., D], with `targets`, [...], which are already shifted."""
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    if is_plain(head) and head.bias is None:
+        return op_set(fused).linear_cross_entropy(hidden, head.weight, targets, reduction=reduction)
+    return _loss_from_logits(head(hidden), targets, reduction)
+
+
+def _loss_from_logits(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
+    check_ids("labels", targets, logits.shape[-1], ignore=IGNORE)
+    logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    loss = F.cross_entropy(logits, targets.flatten().long(), reduction="none" if reduction == "none" else "sum")
+    return loss / (targets != IGNORE).sum().clamp(min=1) if reduction == "mean" else loss
+
+
+class GPT(nn.Module):
+    """The language model, with the state dict of transformers' `OpenAIGPTLMHeadModel`."""
+
+    def __init__(self, config: Config | None = None, *, fused: bool = True) -> None:
+        super().__init__()
+        config = config or Config()
+        self.transformer = Backbone(config, fused)
+        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False, device="meta")
+        self.lm_head.weight = self.transformer.tokens_embed.weight
+
+    @property
+    def config(self) -> Config:
+        return self.transformer.config
+
+    @property
+    def fused(self) -> bool:
+        return self.transformer.fused
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        document_ids: Tensor | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+        return_logits: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Output:
+        """Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum ÷ `num_items_in_batch`.
+
+        Logits are built unless the model is training and has labels; `return_logits` decides otherwise.
+        """
+        hidden, states, attentions = self.transformer(
+            *(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds),
+            document_ids=document_ids,
+            output_hidden_states=output_hidden_states,
+            output_attentions=output_attentions,
+        )
+        if return_logits is None:
+            return_logits = labels is None or not self.training
+        loss, logits = None, self.lm_head(hidden) if return_logits else None
+        if labels is not None:
+            targets = next_token_targets(labels, hidden.shape[:-1], document_ids)
+            reduction = "mean" if num_items_in_batch is None else "sum"
+            if logits is None:
+                loss = language_model_loss(hidden, self.lm_head, targets, self.fused, reduction)
+            else:
+                loss = _loss_from_logits(logits, targets, reduction)
+            if num_items_in_batch is not None:
+                loss = loss / num_items_in_batch
+        return Output(loss, logits, states, attentions)
+
+    def gradient_checkpointing_enable(self, enable: bool = True) -> None:
+        """Keep only each block's input during training, and compute the rest again in the backward pass."""
+        self.transformer.gradient_checkpointing = enable
+
+    @torch.no_grad()
+    def resize_token_embeddings(self, vocab_size: int) -> nn.Embedding:
+        """Grow or shrink the tied table. New rows are drawn as the first ones were. Build the optimizer afterwards."""
+        config = dataclasses.replace(self.config, vocab_size=vocab_size)
+        table = self.transformer.tokens_embed
+        old = table.weight
+        new = old.new_empty(max(vocab_size - len(old), 0), config.n_embd).normal_(std=config.initializer_range)
+        table.weight = self.lm_head.weight = nn.Parameter(torch.cat([old[:vocab_size], new]), old.requires_grad)
+        table.num_embeddings = self.lm_head.out_features = vocab_size
+        self.transformer.config = config
+        return table

@@ -1,0 +1,1 @@
+"""Causal flash attention on packed QKV."""

@@ -1,0 +1,1 @@
+"""Linear + cross-entropy, a chunk of logits at a time."""

@@ -1,0 +1,28 @@
+"""Linear + cross-entropy in plain PyTorch, with all the logits at once."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpt1_kernels.runtime.checks import check_ids
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    check_ids("labels", labels, weight.shape[0], ignore=ignore_index)
+    logits = F.linear(hidden, weight)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    losses = F.cross_entropy(
+        logits, labels.long(), reduction="none", ignore_index=ignore_index, label_smoothing=label_smoothing
+    )
+    if reduction == "none":
+        return losses
+    # With every label ignored the mean is 0, where PyTorch's is NaN.
+    return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum().clamp(min=1)

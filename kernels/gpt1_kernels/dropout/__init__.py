@@ -1,0 +1,1 @@
+"""Dropout masks, one bit an element, which the other kernels read."""

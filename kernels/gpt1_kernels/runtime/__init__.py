@@ -1,0 +1,1 @@
+"""What the ops share: checks, backend choice, device facts, launching and tuning."""

@@ -1,0 +1,52 @@
+"""Argument checks. Each message names the value and the limit."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def check_floats(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and not tensor.is_floating_point():
+            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be a floating-point type")
+
+
+def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
+
+
+def check_device(device: torch.device, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}; it must be on {device}, with the other inputs")
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+
+
+def check_fraction(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} is {value}; it must be from 0 to 1")
+
+
+def check_ids(name: str, ids: Tensor, limit: int, *, ignore: int | None = None) -> None:
+    """Every id is in [0, limit), or is `ignore`. Naming a bad one takes a host read, so only a CPU does that."""
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} has dtype {ids.dtype}; it must be torch.int64 or torch.int32")
+    valid = ids == ids.clamp(0, limit - 1)
+    if ignore is not None:
+        valid |= ids == ignore
+    if torch.compiler.is_compiling():  # the limit may be symbolic, and no exception can be caught
+        torch._assert_async(valid.all(), f"{name} holds an id outside its table")
+        return
+    rule = f"ids must be from 0 to {limit - 1} (the table has {limit} rows)"
+    try:
+        torch._assert_async(valid.all(), f"{name} holds a bad id; {rule}")
+    except RuntimeError:
+        if not ids.is_cpu:
+            raise
+        raise ValueError(f"{name} holds {int(ids[~valid][0])}; {rule}") from None
