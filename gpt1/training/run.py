@@ -1,0 +1,101 @@
+"""A run's folder: its lock, its settings and its checkpoint."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from rich.console import Console
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gpt1 import atomic
+from gpt1.training.world import World, join
+from gpt1_kernels import restore_tuning, tuning_choices
+
+FORMAT = 1
+CHECKPOINT = "checkpoint.safetensors"
+
+
+class Run:
+    """`step` counts the steps done. `state` is for the job: any JSON, saved and restored with the checkpoint."""
+
+    def __init__(self, folder: Path, world: World) -> None:
+        self.folder, self.world = folder, world
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not world.is_main)
+        self._path = folder / CHECKPOINT
+        self.resumed = self._path.exists()
+        saved = self._read_header() if self.resumed else {}
+        self.step: int = saved.get("step", 0)
+        self.state: dict[str, Any] = saved.get("state", {})
+        self.settings: dict[str, Any] = saved.get("settings", {})
+        if tuning := saved.get("tuning"):
+            restore_tuning(tuning[world.rank % len(tuning)])
+
+    def require(self, **settings: Any) -> None:
+        """Record JSON-safe settings that decide the result, and refuse any that differ from the saved run's."""
+        settings = json.loads(json.dumps(settings))
+        conflicts = [
+            f"{name} is {value}, but was {self.settings[name]}"
+            for name, value in settings.items()
+            if self.settings.get(name, value) != value
+        ]
+        if conflicts:
+            raise ValueError(
+                f"{self.folder} holds a run with other settings: {'; '.join(conflicts)}. "
+                "Repeat its settings, or choose another --out"
+            )
+        self.settings |= settings
+
+    def save(self, tensors: dict[str, Tensor]) -> None:
+        """Every process calls this, and the main one writes."""
+        tuning = self.world.gather(tuning_choices())
+        if not self.world.is_main:
+            return
+        header = {"format": FORMAT, "step": self.step, "settings": self.settings, "state": self.state, "tuning": tuning}
+        try:
+            with atomic.write_file(self._path) as path:
+                save_file(tensors, path, {"gpt1.run": json.dumps(header)})
+        except (SafetensorError, OSError) as error:
+            raise OSError(f"could not save {self._path}; any earlier checkpoint is intact: {error}") from error
+
+    @torch.no_grad()
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Fill `tensors` from the checkpoint."""
+        with safe_open(self._path, "pt") as file:
+            names = set(file.keys())
+            for name, tensor in tensors.items():
+                if name not in names or file.get_slice(name).get_shape() != list(tensor.shape):
+                    raise ValueError(f"{self._path} has no {name} of shape {list(tensor.shape)}")
+                tensor.copy_(file.get_tensor(name))
+
+    def _read_header(self) -> dict[str, Any]:
+        try:
+            with safe_open(self._path, "pt") as file:
+                header = json.loads((file.metadata() or {})["gpt1.run"])
+        except (SafetensorError, KeyError, ValueError) as error:
+            raise ValueError(f"{self._path} is damaged, or is not a run's checkpoint: {error}") from error
+        if header["format"] > FORMAT:
+            raise ValueError(f"{self._path} has format {header['format']}; this gpt1 reads up to {FORMAT}: upgrade it")
+        return header
+
+
+@contextmanager
+def open_run(folder: str | Path, device: str = "auto") -> Iterator[Run]:
+    """Join the other processes, if any, and hold the folder against a second run. A kill releases it too."""
+    folder = Path(folder)
+    with join(device) as world, ExitStack() as stack:
+        with world.main_first():
+            if world.is_main:
+                try:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(FileLock(folder / ".run.lock", timeout=0))
+                except Timeout:
+                    raise ValueError(f"another run is using {folder}; stop it, or choose another --out") from None
+                except OSError as error:
+                    raise OSError(f"cannot write to the folder {folder}: {error.strerror}") from error
+        yield Run(folder, world)
