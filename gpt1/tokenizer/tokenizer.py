@@ -1,0 +1,208 @@
+"""The tokenizer and its files."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from gpt1 import atomic
+from gpt1.checkpoint import resolve
+from gpt1.textfile import open_text
+from gpt1.tokenizer import words
+from gpt1.tokenizer.readable import UNKNOWN, WORD_END, prose
+from gpt1.tokenizer.train import learn
+
+_FORMAT = 1
+_VOCABULARY_FILES = {"vocab.json": "merges.txt", "encoder_bpe_40000.json": "vocab_40000.bpe"}
+_SURROGATE = re.compile("[\ud800-\udfff]")  # half a character, as JSON and command lines can hold
+
+
+class Tokenizer:
+    """Make one with `from_pretrained` or `train`."""
+
+    def __init__(self, backend: tokenizers.Tokenizer):
+        self._backend = backend
+        self._is_gpt1 = _is_gpt1(backend)
+        self.transformers_ids = _has_transformers_rules(backend)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = not self.transformers_ids  # True reads their spellings as plain text
+
+    @classmethod
+    def from_pretrained(
+        cls, folder_or_hub_name: str | os.PathLike[str], *, transformers_ids: bool | None = None
+    ) -> "Tokenizer":
+        """Read tokenizer.json, transformers' vocab.json and merges.txt, or the 2018 release's two files.
+
+        The ids are those that the released weights were trained on, unless `transformers_ids` asks for those of
+        transformers' `OpenAIGPTTokenizer`. A folder from `save_pretrained` remembers the choice.
+        """
+        folder = resolve(folder_or_hub_name)
+        settings = _read_json(folder / "tokenizer_config.json")
+        if settings.get("gpt1_format", _FORMAT) > _FORMAT:
+            raise ValueError(f"the tokenizer in {folder} has format {settings['gpt1_format']}; upgrade gpt1 to read it")
+        backend = _read_backend(folder, settings)
+        if transformers_ids is None:
+            transformers_ids = settings.get("gpt1_transformers_ids", False)
+        if _is_gpt1(backend) and (transformers_ids or not backend.pre_tokenizer or _has_transformers_rules(backend)):
+            _set_rules(backend, transformers_ids)  # any other rules were saved with the vocabulary, and stay
+        return cls(backend)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """Learn `vocab_size` tokens, or fewer if every word is whole by then. The same text gives the same ids."""
+        backend = _byte_pairs(*learn([texts] if isinstance(texts, str) else texts, vocab_size))
+        _set_rules(backend, transformers_ids=False)
+        return cls(backend)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write files that transformers' `AutoTokenizer` loads too. Other files in the folder stay."""
+        settings = {
+            "gpt1_format": _FORMAT,
+            "gpt1_transformers_ids": self.transformers_ids,
+            "tokenizer_class": "PreTrainedTokenizerFast",  # OpenAIGPTTokenizer would put its own rules in their place
+            "unk_token": getattr(self._backend.model, "unk_token", None),
+            "split_special_tokens": not self.transformers_ids,
+            "model_input_names": ["input_ids", "attention_mask"],  # GPT-1 would add token 0 for token_type_ids of 0
+        }
+        with atomic.write_folder(folder) as scratch:
+            (scratch / "tokenizer.json").write_text(self._backend.to_str(), "utf-8")
+            (scratch / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        """Encode the texts on all cores."""
+        if isinstance(texts, str):
+            raise TypeError("encode_batch takes several texts; encode takes one")
+        batch = self._backend.encode_batch_fast([self._repair(text) for text in texts], add_special_tokens=False)
+        return [encoding.ids for encoding in batch]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Readable text. Letter case is lost in encoding; an id with no token reads as <unk>."""
+        return "".join(self.stream(ids))
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """The text of `decode`, a word at a time, taking ids only as it needs them."""
+        if self._is_gpt1:
+            return prose(self._backend.id_to_token(i) if i >= 0 and i < self._size else UNKNOWN for i in map(int, ids))
+        decoder = decoders.DecodeStream(skip_special_tokens=False)
+        return filter(None, (decoder.step(self._backend, int(i)) for i in ids))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary and the rules, which saving and loading keep."""
+        saved = json.loads(self._backend.to_str())
+        model = saved["model"]
+        rules = [
+            model["vocab"],
+            model.get("merges"),
+            saved["normalizer"],
+            saved["pre_tokenizer"],
+            saved["added_tokens"],
+        ]
+        return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __reduce__(self) -> tuple[type, tuple[tokenizers.Tokenizer]]:
+        return type(self), (self._backend,)  # the backend forgets `encode_special_tokens` when pickled
+
+    @cached_property
+    def _size(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
+    def _repair(self, text: str) -> str:
+        if not isinstance(text, str):
+            raise TypeError(f"a text must be a str, not {type(text).__name__}")
+        return words.repair(text) if self._is_gpt1 and not self.transformers_ids else _SURROGATE.sub("\ufffd", text)
+
+
+def _is_gpt1(backend: tokenizers.Tokenizer) -> bool:
+    """Whether this is GPT-1's kind of vocabulary. Any other tokenizer.json is used as it stands."""
+    return getattr(backend.model, "end_of_word_suffix", None) == WORD_END and not isinstance(
+        backend.decoder, decoders.ByteLevel
+    )
+
+
+def _has_transformers_rules(backend: tokenizers.Tokenizer) -> bool:
+    return _is_gpt1(backend) and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+
+
+def _set_rules(backend: tokenizers.Tokenizer, transformers_ids: bool) -> None:
+    backend.decoder = decoders.BPEDecoder(suffix=WORD_END)
+    if transformers_ids:
+        backend.normalizer = normalizers.BertNormalizer(lowercase=True)
+        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        backend.add_special_tokens([UNKNOWN])
+    else:
+        backend.normalizer, backend.pre_tokenizer = words.normalizer(), words.pre_tokenizer()
+
+
+def _byte_pairs(vocab: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=UNKNOWN, end_of_word_suffix=WORD_END))
+
+
+def _read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    whole = folder / "tokenizer.json"
+    for vocab in [whole, *(folder / name for name in _VOCABULARY_FILES)]:
+        if vocab.is_file():
+            break
+    else:
+        pairs = " or ".join(f"{vocab} with {merges}" for vocab, merges in _VOCABULARY_FILES.items())
+        raise FileNotFoundError(f"{folder} holds no tokenizer: expected tokenizer.json, or {pairs}")
+    try:
+        if vocab == whole:
+            with open_text(whole, "utf-8") as file:
+                return tokenizers.Tokenizer.from_str(file.read())
+        return _read_pair(vocab, folder / _VOCABULARY_FILES[vocab.name], settings)
+    except (OSError, ValueError):
+        raise
+    except Exception as error:  # the library raises no narrower class
+        raise ValueError(f"{vocab} does not hold a usable tokenizer: {error}") from None
+
+
+def _read_pair(vocab_path: Path, merges_path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    vocab = _read_json(vocab_path)
+    if UNKNOWN not in vocab or not any(token.endswith(WORD_END) for token in vocab):
+        raise ValueError(
+            f"{vocab_path} is not a GPT-1 vocabulary, which has {UNKNOWN} and tokens that end in {WORD_END}"
+        )
+    with open_text(merges_path, "utf-8") as file:
+        lines = [line.split() for line in file if line.strip() and not line.startswith("#version")]
+    if bad := [line for line in lines if len(line) != 2 or not all(part in vocab for part in [*line, "".join(line)])]:
+        raise ValueError(f"{merges_path}: {' '.join(bad[0])!r} is not a merge of two tokens in {vocab_path.name}")
+    made = {left + right for left, right in lines}
+    if lost := [token for token in vocab if token not in made and token.endswith(WORD_END) and len(token) > 5]:
+        raise ValueError(f"{merges_path} is cut short: it has no merge for {lost[0]!r}")
+    backend = _byte_pairs(vocab, [(left, right) for left, right in lines])
+
+    added = _read_json(vocab_path.with_name("added_tokens.json"))
+    described = settings.get("added_tokens_decoder", {})
+    for token in sorted(added, key=added.__getitem__):
+        special = described.get(str(added[token]), {}).get("special", True)
+        backend.add_tokens([tokenizers.AddedToken(token, special=special, normalized=not special)])
+    return backend
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """A missing file is an empty one."""
+    if not path.exists():
+        return {}
+    with open_text(path, "utf-8") as file:
+        try:
+            content = json.load(file)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} does not hold a JSON object")
+    return content

@@ -1,0 +1,190 @@
+"""A body of text, read as a stream of small pieces, and its token file."""
+
+import glob
+import hashlib
+import io
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import Progress
+
+from gpt1.textfile import open_text
+from gpt1.training.corpus_tokens import TokenFile, token_file
+
+__all__ = ["Corpus", "TokenFile", "token_file"]
+
+log = logging.getLogger(__name__)
+
+_PIECE = 1 << 14  # characters
+_JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.gz)?", re.IGNORECASE)
+_TEXT_NAME = re.compile(r"[^.]+|.*\.(txt|text|md|rst|jsonl|ndjson)|.*(?<!\.tar)\.gz", re.IGNORECASE)
+_PARAGRAPH = re.compile(r"^.*\S.*(?:\n.*\S.*)+", re.MULTILINE)
+
+Source = str | os.PathLike[str]
+
+
+class Corpus:
+    """Files, folders and globs of plain text or JSON Lines, gzipped or not. A file or a record is a document.
+
+    `field` holds a record's text. `unwrap` joins the lines of hard-wrapped paragraphs. `encoding` replaces the guess.
+    Folders and globs leave out whatever lies in `exclude`, such as a run's own output.
+    """
+
+    def __init__(
+        self,
+        paths: Source | Iterable[Source],
+        *,
+        field: str = "text",
+        unwrap: bool = True,
+        encoding: str | None = None,
+        exclude: Source | None = None,
+    ):
+        self.field, self.unwrap, self.encoding = field, unwrap, encoding
+        self._text = ""
+        sources = [paths] if isinstance(paths, str | os.PathLike) else paths
+        found = [path for source in sources for path in _find(source, exclude)]
+        self.files = list({path.resolve(): path for path in found}.values())  # a file named twice counts once
+
+    @classmethod
+    def from_text(cls, text: str, *, unwrap: bool = True) -> "Corpus":
+        corpus = cls([], unwrap=unwrap)
+        corpus._text = text
+        return corpus
+
+    def texts(self, label: str = "Reading") -> Iterator[str]:
+        """The text in order, in small pieces, under a progress bar. No piece begins or ends inside a word.
+
+        A piece ends in "\\n" where a line or a document ends. Any other is part of a long line, which the next goes on.
+        """
+        empty = True
+        for piece in self._pieces(label):
+            if piece.strip():
+                empty = False
+                yield _PARAGRAPH.sub(_unwrap, piece) if self.unwrap else piece
+        if empty:
+            raise ValueError(f"there is no text in {_some(self.files) or 'the corpus'}")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the files' bytes and how they are read; not of their folders or dates."""
+        digest = hashlib.sha256(json.dumps([self.field, self.unwrap, self.encoding, self._text]).encode())
+        for path in self.files:
+            digest.update(f"{path.stat().st_size} {bool(_JSON_LINES.fullmatch(path.name))}".encode())
+            with open(path, "rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+        return digest.hexdigest()
+
+    def _pieces(self, label: str) -> Iterator[str]:
+        yield from _cut(io.StringIO(self._text, newline=None).read)
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            sizes = [path.stat().st_size for path in self.files]
+            bar, done = progress.add_task(label, total=sum(sizes)), 0
+            for path, size in zip(self.files, sizes, strict=True):
+                with open_text(path, self.encoding) as file:
+                    for piece in self._read(path, file):
+                        yield piece
+                        progress.update(bar, completed=done + os.lseek(file.fileno(), 0, os.SEEK_CUR))
+                done += size
+
+    def _read(self, path: Path, file: TextIO) -> Iterator[str]:
+        start = file.read(_PIECE)
+        rest_of_line = partial(file.readline, 1 << 24)
+        if start.startswith("{") and not start.endswith("\n"):
+            start += rest_of_line()
+        if not _JSON_LINES.fullmatch(path.name) and not self._is_record(start.partition("\n")[0]):
+            yield from _cut(file.read, start)
+            return
+        if not start.endswith("\n"):
+            start += file.readline()
+        for number, line in enumerate((line for lines in (io.StringIO(start), file) for line in lines), 1):
+            if line.strip():
+                try:
+                    text = self._record_text(line)
+                except ValueError as error:
+                    raise ValueError(f"{path}, line {number}: {error}") from None
+                yield from _cut(io.StringIO(text, newline=None).read)
+
+    def _is_record(self, line: str) -> bool:
+        try:
+            self._record_text(line)
+        except ValueError:
+            return False
+        return line.startswith("{")
+
+    def _record_text(self, line: str) -> str:
+        try:
+            record = json.loads(line.lstrip("\ufeff"), strict=False)  # files that were joined keep their marks
+        except json.JSONDecodeError as error:
+            raise ValueError(f"not JSON Lines, which has one whole object on each line ({error.msg})") from None
+        if isinstance(record, dict):
+            if self.field not in record:
+                raise ValueError(f"the record has no field {self.field!r}, only {', '.join(map(repr, record))}")
+            record = record[self.field]
+        if record is not None and not isinstance(record, str):
+            raise ValueError(f"expected an object with a string in {self.field!r}, not a {type(record).__name__}")
+        return record or ""
+
+
+def _find(source: Source, exclude: Source | None) -> list[Path]:
+    """The files of one file, folder or glob, in an order that is the same on every machine."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return [path]
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} is a pipe or a device; a corpus is read more than once, so save it to a file")
+    matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    if not matches:
+        raise FileNotFoundError(f"{source}: no such file or folder")
+    inside = [file for match in matches if match.is_dir() for file in _walk(match)]
+    files = [match for match in matches if not match.is_dir()] + [f for f in inside if _TEXT_NAME.fullmatch(f.name)]
+    skipped = sorted(set(inside) - set(files))
+    if exclude is not None and Path(exclude).resolve() != path.resolve():
+        out = Path(exclude).resolve()
+        files, skipped = ([file for file in some if out not in file.resolve().parents] for some in (files, skipped))
+    if not files:
+        others = f"; to read {_some(skipped)}, name them or use a glob" if skipped else ""
+        raise FileNotFoundError(f"{source} holds no .txt, .md, .jsonl or .gz files{others}")
+    if skipped:
+        log.warning(f"skipping {_some(skipped)}: from a folder, only files with the names of text files are read")
+    return sorted(files)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if not path.name.startswith("."):
+            yield from _walk(path) if path.is_dir() else [path]
+
+
+def _some(paths: list[Path]) -> str:
+    return ", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
+
+
+def _cut(read: Callable[[int], str], text: str = "") -> Iterator[str]:
+    """One document in pieces, cut between paragraphs where it can be, or else between lines, or else between words."""
+    while block := read(_PIECE):
+        text += block
+        if len(text) > _PIECE:
+            end = len(text.rstrip())  # the white space at the end may go on in the next block
+            cut = text.rfind("\n\n", 0, end) + 1 or text.rfind("\n", 0, end) + 1 or text.rfind(" ", 1, end) + 1
+            cut = cut - (text[cut - 1] == " ") if cut else max(end, 1)
+            yield text[:cut]
+            text = text[cut:]
+    yield text.rstrip() + "\n"
+
+
+def _unwrap(paragraph: re.Match[str]) -> str:
+    """Join the lines if most run up to one margin. Verse, lists and a sentence to a line are ragged, and stay."""
+    *lines, last = paragraph[0].split("\n")
+    widths = [len(line.rstrip()) for line in lines]
+    margin = max(*widths, len(last.rstrip()))
+    wrapped = 50 <= margin <= 120 and sum(width >= 0.7 * margin for width in widths) >= 0.75 * len(widths)
+    return " ".join(line.strip() for line in [*lines, last]) if wrapped else paragraph[0]
