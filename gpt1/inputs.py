@@ -29,16 +29,13 @@ def read_inputs(
     position_ids: Tensor | None,
     document_ids: Tensor | None,
     *,
-    n_positions: int,
     n_embd: int,
 ) -> Inputs:
-    """Check the shapes. The embedding op checks the ids themselves."""
+    """Check the shapes. The embedding checks the ids themselves, and the length."""
     if input_ids is not None and inputs_embeds is None:
-        if not isinstance(input_ids, Tensor):
-            raise TypeError(f"input_ids is a {type(input_ids).__name__}; it must be a tensor of token ids")
-        shape = input_ids.shape
+        shape = _tensor("input_ids", input_ids).shape
     elif inputs_embeds is not None and input_ids is None:
-        if inputs_embeds.shape[-1:] != (n_embd,):
+        if _tensor("inputs_embeds", inputs_embeds).shape[-1:] != (n_embd,):
             raise ValueError(f"inputs_embeds has shape {list(inputs_embeds.shape)}; it must be [..., T, {n_embd}]")
         shape = inputs_embeds.shape[:-1]
     else:
@@ -46,13 +43,15 @@ def read_inputs(
     if not shape:
         raise ValueError("the input has shape []; it must be [..., T]")
     rows, length = shape[:-1].numel(), shape[-1]
-    # Packed documents restart their positions, so only they, and explicit positions, may run past the table.
-    if length > n_positions and position_ids is None and document_ids is None:
-        raise ValueError(f"the input has {length} tokens; the model has {n_positions} positions")
 
     def flat(name: str, tensor: Tensor | None, shared: bool = False) -> Tensor | None:
         if tensor is None:
             return None
+        if _tensor(name, tensor).shape == (
+            rows,
+            length,
+        ):  # as it mostly is; and how transformers takes a [B, C, T] mask
+            return tensor
         if shared and tensor.shape[-1:] == (length,) and tensor.numel() == length:
             return tensor.reshape(1, length).expand(rows, length)
         if tensor.shape != shape:
@@ -74,6 +73,12 @@ def read_inputs(
     )
 
 
+def _tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    return value
+
+
 def _positions_in_document(document_ids: Tensor) -> Tensor:
     index = torch.arange(document_ids.shape[-1], device=document_ids.device)
     opens = document_ids != document_ids.roll(1, -1)
@@ -85,9 +90,10 @@ def next_token_targets(labels: Tensor, shape: torch.Size, document_ids: Tensor |
 
     Shifting the labels, not the hidden states, saves a copy of the latter in each direction.
     """
-    if labels.shape != shape:
+    if _tensor("labels", labels).shape != shape:
         raise ValueError(f"labels has shape {list(labels.shape)}; it must match the input's {list(shape)}")
     targets = F.pad(labels, (0, 1), value=IGNORE)[..., 1:]
     if document_ids is not None:
+        document_ids = document_ids.reshape(shape)
         targets = targets.masked_fill(document_ids != document_ids.roll(-1, -1), IGNORE)
     return targets

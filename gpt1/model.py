@@ -1,15 +1,19 @@
 """GPT-1: embeddings, post-norm blocks and a tied head. `fused` only selects the set of ops."""
 
 import dataclasses
+import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from gpt1 import checkpoint
 from gpt1.block import Block, Cache, Context, drop_rate, op_set, run_as_one_op
 from gpt1.config import Config
+from gpt1.generate import KVCache, generate
 from gpt1.inputs import IGNORE, Inputs, next_token_targets, read_inputs
 from gpt1.plain import is_plain
 from gpt1_kernels.runtime.checks import check_ids
@@ -50,32 +54,48 @@ class Backbone(nn.Module):
         document_ids: Tensor | None = None,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
-        cache: Cache | None = None,
+        cache: KVCache | None = None,
     ) -> BackboneOutput:
         """Inputs are [..., T]. A run of equal `document_ids` is one packed document, with positions of its own."""
-        config = self.config
         inputs = read_inputs(
             *(input_ids, inputs_embeds, attention_mask, token_type_ids, position_ids, document_ids),
-            n_positions=config.n_positions,
-            n_embd=config.n_embd,
+            n_embd=self.config.n_embd,
         )
-        attentions: list[Tensor] | None = [] if output_attentions else None
-        context = Context(self.fused, config.afn, inputs.key_mask, inputs.document_ids, cache, attentions)
-        x = _embed(self, inputs)
-        shape = (*inputs.shape, config.n_embd)
+        if cache is not None:
+            if output_attentions:
+                raise ValueError("output_attentions cannot be combined with a cache")
+            inputs = cache.admit(inputs)
+        return run_backbone(self, inputs, self.fused, output_hidden_states, output_attentions, cache)
 
-        recompute = self.gradient_checkpointing and self.training and cache is None and not output_attentions
-        blocks: list[Any] = list(self.h)
-        whole = not recompute and not output_hidden_states and is_plain(*blocks)
-        if whole and (out := run_as_one_op(blocks, x, context)) is not None:
-            return BackboneOutput(out.view(shape))
-        states = []
+
+def run_backbone(
+    backbone: Any,
+    inputs: Inputs,
+    fused: bool,
+    output_hidden_states: bool,
+    output_attentions: bool,
+    cache: Cache | None = None,
+    call: Callable[[Any, Tensor, Context, int], Tensor] = lambda block, *args: block(*args),
+) -> BackboneOutput:
+    """The forward pass of a `Backbone`, or of transformers' one, whose blocks need a `call` of their own."""
+    attentions: list[Tensor] | None = [] if output_attentions else None
+    context = Context(fused, backbone.config.afn, inputs.key_mask, inputs.document_ids, cache, attentions)
+    blocks, states = list(backbone.h), []
+    x = _embed(backbone, inputs, fused)
+
+    recompute = backbone.gradient_checkpointing and backbone.training and cache is None and not output_attentions
+    whole = not recompute and not output_hidden_states and is_plain(*blocks)
+    if whole and (out := run_as_one_op(blocks, x, context)) is not None:
+        x = out
+    else:
         for layer, block in enumerate(blocks):
             if output_hidden_states:
-                states.append(x.view(shape))
-            x = checkpoint(block, x, context, layer, use_reentrant=False) if recompute else block(x, context, layer)
-        x = x.view(shape)
-        return BackboneOutput(x, (*states, x) if states else None, tuple(attentions) if attentions else None)
+                states.append(x)
+            args = (block, x, context, layer)
+            x = torch.utils.checkpoint.checkpoint(call, *args, use_reentrant=False) if recompute else call(*args)
+    if len(inputs.shape) != 2:
+        x = x.reshape(*inputs.shape, x.shape[-1])
+    return BackboneOutput(x, (*states, x) if states else None, tuple(attentions) if attentions else None)
 
 
 def _table(rows: int, config: Config) -> nn.Embedding:
@@ -83,10 +103,17 @@ def _table(rows: int, config: Config) -> nn.Embedding:
     return nn.Embedding.from_pretrained(weight, freeze=False)
 
 
-def _embed(backbone: Backbone, inputs: Inputs) -> Tensor:
-    tokens, positions = backbone.tokens_embed, backbone.positions_embed
-    if inputs.input_ids is not None and is_plain(tokens, positions) and tokens.padding_idx is None:
-        return op_set(backbone.fused).embedding(
+def _is_bare(table: nn.Embedding) -> bool:
+    return table.padding_idx is None and table.max_norm is None and not (table.sparse or table.scale_grad_by_freq)
+
+
+def _embed(backbone: Backbone, inputs: Inputs, fused: bool) -> Tensor:
+    tokens, positions, config = backbone.tokens_embed, backbone.positions_embed, backbone.config
+    # Packed documents restart their positions, so only they, and explicit positions, may run past the table.
+    if inputs.position_ids is None and inputs.shape[-1] > config.n_positions:
+        raise ValueError(f"the input has {inputs.shape[-1]} tokens; the model has {config.n_positions} positions")
+    if inputs.input_ids is not None and is_plain(tokens, positions) and _is_bare(tokens) and _is_bare(positions):
+        return op_set(fused).embedding(
             inputs.input_ids,
             tokens.weight,
             positions.weight,
@@ -153,31 +180,53 @@ class GPT(nn.Module):
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         return_logits: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
         num_items_in_batch: Tensor | int | None = None,
+        cache: KVCache | None = None,
     ) -> Output:
         """Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum ÷ `num_items_in_batch`.
 
         Logits are built unless the model is training and has labels; `return_logits` decides otherwise.
+        `logits_to_keep` limits them to that many last positions, or to a tensor of positions; the loss covers all.
         """
         hidden, states, attentions = self.transformer(
             *(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds),
             document_ids=document_ids,
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,
+            cache=cache,
         )
         if return_logits is None:
             return_logits = labels is None or not self.training
-        loss, logits = None, self.lm_head(hidden) if return_logits else None
+        loss = logits = None
+        if return_logits:
+            kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)
+            logits = self.lm_head(hidden[..., kept, :])
         if labels is not None:
             targets = next_token_targets(labels, hidden.shape[:-1], document_ids)
             reduction = "mean" if num_items_in_batch is None else "sum"
-            if logits is None:
+            if logits is None or isinstance(logits_to_keep, Tensor) or logits_to_keep:
                 loss = language_model_loss(hidden, self.lm_head, targets, self.fused, reduction)
             else:
                 loss = _loss_from_logits(logits, targets, reduction)
             if num_items_in_batch is not None:
                 loss = loss / num_items_in_batch
         return Output(loss, logits, states, attentions)
+
+    generate = generate
+
+    @classmethod
+    def from_pretrained(cls, folder_or_hub_name: str | os.PathLike[str], *, fused: bool = True, **config: Any) -> "GPT":
+        """Load any GPT-1 checkpoint, in eval mode and the default dtype. Keywords replace fields of its `Config`."""
+        settings, state = checkpoint.load(folder_or_hub_name, **config)
+        with _NoRandomDraws():
+            model = cls(settings, fused=fused)
+        model.load_state_dict(state | {checkpoint.HEAD: state[checkpoint.TABLE]})
+        return model.eval()
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write a folder that transformers loads too. Under `fully_shard` every rank calls this, and rank 0 writes."""
+        checkpoint.save(folder, self.config, self.state_dict())
 
     def gradient_checkpointing_enable(self, enable: bool = True) -> None:
         """Keep only each block's input during training, and compute the rest again in the backward pass."""
@@ -194,3 +243,10 @@ class GPT(nn.Module):
         table.num_embeddings = self.lm_head.out_features = vocab_size
         self.transformer.config = config
         return table
+
+
+class _NoRandomDraws(torch.overrides.TorchFunctionMode):
+    """Skip drawing weights that are about to be loaded. The meta device would do, but takes seconds to import."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.normal_ else func(*args, **kwargs or {})

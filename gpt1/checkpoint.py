@@ -1,0 +1,263 @@
+"""Checkpoints: transformers' folders of any age, and the 2018 release. Each tensor is checked by name."""
+
+import dataclasses
+import json
+import math
+import os
+import pickle
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from gpt1 import atomic
+from gpt1.config import Config
+
+FORMAT = 1
+TABLE, POSITIONS, HEAD = "transformer.tokens_embed.weight", "transformer.positions_embed.weight", "lm_head.weight"
+
+_SMALL_FILES = ("*.json", "*.txt", "*.bpe")
+_RELEASE = "params_shapes.json"
+# The file that marks each format, best first, and the files that hold its weights.
+_FORMATS = {
+    "model.safetensors": "model.safetensors",
+    "model.safetensors.index.json": "model-*.safetensors",
+    "pytorch_model.bin": "pytorch_model.bin",
+    "pytorch_model.bin.index.json": "pytorch_model-*.bin",
+    _RELEASE: "params_*.npy",
+}
+_RESPELLINGS = (
+    (r"^(module\.)+|_orig_mod\.", ""),  # saved through DistributedDataParallel or torch.compile
+    (r"^(?=h\.|tokens_embed\.|positions_embed\.|position_ids)", "transformer."),
+    (r"^lm_head\.decoder\.", "lm_head."),
+    (r"\.(w|g|gamma)$", ".weight"),
+    (r"\.(b|beta)$", ".bias"),
+)
+# Constant buffers, and the task heads of transformers' other classes.
+_UNUSED = re.compile(r"transformer\.(h\.\d+\.attn\.bias|position_ids)|(score|multiple_choice_head)\..*")
+
+
+def resolve(folder_or_hub_name: str | os.PathLike[str], files: Sequence[str] = _SMALL_FILES) -> Path:
+    """The folder itself, or a hub model's cached copy with `files` fetched: by default, all but the weights."""
+    name = os.fspath(folder_or_hub_name)
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        atomic.recover(folder)
+        return folder
+    if folder.exists():
+        raise NotADirectoryError(f"{name} is a file; pass the folder that holds it")
+    # A mistyped path should not go to the network.
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or ("/" in name and folder.parent.is_dir()):
+        raise FileNotFoundError(f"{name}: no such folder")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(files)))
+    except Exception as error:  # the client's network errors share no base class
+        raise FileNotFoundError(f"{name} is not a folder, and the hub did not supply it: {_gist(error)}") from error
+
+
+def load(folder_or_hub_name: str | os.PathLike[str], **overrides: Any) -> tuple[Config, dict[str, Tensor]]:
+    """The config, and exactly the tensors that it calls for, as they were stored. The tied table appears once."""
+    for marker, weights in _FORMATS.items():
+        path = resolve(folder_or_hub_name, (*_SMALL_FILES, weights)) / marker
+        if path.is_file():
+            break
+    else:
+        raise FileNotFoundError(f"{folder_or_hub_name} holds no weights: expected one of {', '.join(_FORMATS)}")
+    config_path = path.with_name("config.json")
+    if marker == _RELEASE:
+        state = _read_release(path)
+        settings = _read_settings(config_path) if config_path.exists() else _release_settings(state, overrides)
+    else:
+        settings = _read_settings(config_path)
+        state = _read_shards(path) if marker.endswith(".json") else _read_tensors(path)
+    config = Config(**settings | overrides)
+    return config, _checked(state, config, str(path))
+
+
+def save(folder: str | os.PathLike[str], config: Config, state: Mapping[str, Tensor]) -> None:
+    """Write `config.json` and `model.safetensors` as transformers' `OpenAIGPTLMHeadModel` does."""
+    if any(hasattr(tensor, "full_tensor") for tensor in state.values()):  # shards, which all ranks gather together
+        state = {name: getattr(tensor, "full_tensor", tensor.detach)().cpu() for name, tensor in state.items()}
+        if torch.distributed.get_rank():
+            return
+    tensors = _checked(state, config, "the model")  # what could not be loaded must not replace a good checkpoint
+    settings = {
+        "gpt1_format": FORMAT,
+        "model_type": "openai-gpt",
+        "architectures": ["OpenAIGPTLMHeadModel"],
+        "dtype": str(tensors[TABLE].dtype).removeprefix("torch."),
+        **dataclasses.asdict(config),
+    }
+    if config.afn == "gelu_exact":
+        settings |= {"afn": "gelu", "gpt1_afn": config.afn}
+        warnings.warn(
+            "transformers has no exact GELU for GPT-1: it will run these weights on the tanh form", stacklevel=3
+        )
+    with atomic.write_folder(Path(folder).expanduser()) as staged:
+        config_path, weights_path = staged / "config.json", staged / "model.safetensors"
+        config_path.write_text(json.dumps(settings, indent=2) + "\n")
+        try:
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, weights_path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write the weights to {folder}: {error}") from error
+        weights_path.chmod(config_path.stat().st_mode)  # safetensors leaves its file readable by the owner alone
+
+
+def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """Every tensor of the model, in the order of the 2018 release."""
+    width = config.n_embd
+    block = {
+        "attn.c_attn": (width, 3 * width),
+        "attn.c_proj": (width, width),
+        "ln_1": (width,),
+        "mlp.c_fc": (width, 4 * width),
+        "mlp.c_proj": (4 * width, width),
+        "ln_2": (width,),
+    }
+    shapes: dict[str, tuple[int, ...]] = {POSITIONS: (config.n_positions, width), TABLE: (config.vocab_size, width)}
+    for layer in range(config.n_layer):
+        for part, shape in block.items():
+            shapes[f"transformer.h.{layer}.{part}.weight"] = shape
+            shapes[f"transformer.h.{layer}.{part}.bias"] = shape[-1:]
+    return shapes
+
+
+def _checked(stored: Mapping[str, Tensor], config: Config, source: str) -> dict[str, Tensor]:
+    state = {}
+    for name, tensor in stored.items():
+        for old, new in _RESPELLINGS:
+            name = re.sub(old, new, name)
+        if not _UNUSED.fullmatch(name):
+            state[name] = tensor
+    if (head := state.pop(HEAD, None)) is not None:
+        table = state.setdefault(TABLE, head)  # the double-heads class stores the table only as the head
+        if head.shape != table.shape or not (head.data_ptr() == table.data_ptr() or torch.equal(head, table)):
+            raise ValueError(f"{source}: {HEAD} differs from {TABLE}; GPT-1 ties them")
+    shapes = _shapes(config)
+    if missing := [name for name in shapes if name not in state]:
+        raise ValueError(f"{source} lacks {_some(missing)}")
+    if extra := [name for name in state if name not in shapes]:
+        raise ValueError(f"{source} holds {_some(extra)}, which the config has no place for")
+    for name, shape in shapes.items():
+        if state[name].shape != shape:
+            raise ValueError(
+                f"{source}: {name} has shape {list(state[name].shape)}; the config calls for {list(shape)}"
+            )
+        if not state[name].is_floating_point():
+            raise ValueError(f"{source}: {name} has dtype {state[name].dtype}; it must be a floating-point type")
+    return state
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    stored = _read_json(path, dict)
+    if stored.get("model_type", "openai-gpt") != "openai-gpt":
+        raise ValueError(f"{path} describes a {stored['model_type']!r} model; it must be 'openai-gpt'")
+    if stored.get("gpt1_format", FORMAT) not in range(FORMAT + 1):
+        raise ValueError(f"{path} has format {stored['gpt1_format']}; this release reads up to {FORMAT}: upgrade gpt1")
+    settings = {field.name: stored.get(field.name, field.default) for field in dataclasses.fields(Config)}
+    settings["afn"] = stored.get("gpt1_afn", settings["afn"])
+    if stored.get("n_special") and "model_type" not in stored:  # the oldest files count added tokens apart
+        settings["vocab_size"] += stored["n_special"]
+    return settings
+
+
+def _read_shards(index: Path) -> dict[str, Tensor]:
+    shards = sorted(set(_read_json(index, dict).get("weight_map", {}).values()))
+    return {name: tensor for shard in shards for name, tensor in _read_tensors(index.with_name(shard)).items()}
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    path.open("rb").close()  # a missing or forbidden file is reported as that, not as damage
+    if path.suffix == ".safetensors":
+        try:
+            return load_file(path)
+        except SafetensorError as error:
+            raise ValueError(f"{path} is damaged: {_where_cut(path) or error}") from error
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"{path} is damaged, or holds objects other than tensors, which are never loaded") from error
+    except Exception as error:  # a cut file fails in whichever layer of the reader meets its end
+        raise ValueError(f"{path} is damaged or cut short: {_gist(error)}") from error
+    if not isinstance(state, dict) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
+        raise ValueError(f"{path} is not a state dict: it must map names to tensors")
+    return state
+
+
+def _where_cut(path: Path) -> str | None:
+    """Which tensor a short safetensors file ends in. The library refuses such a file without saying."""
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        data_size = path.stat().st_size - 8 - header_size
+        if data_size < 0:
+            return "it ends inside its header"
+        try:
+            header = json.loads(file.read(header_size))
+            ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
+            return f"it is cut short in {min(end for end in ends if end[0] > data_size)[1]}"
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+
+def _read_release(path: Path) -> dict[str, Tensor]:
+    """The ten `.npy` files are one flat array, cut without regard to where the tensors end."""
+    shapes = _read_json(path, list)
+    layers, surplus = divmod(len(shapes) - 2, 12)
+    if surplus or layers < 1:
+        raise ValueError(f"{path} lists {len(shapes)} arrays; it must list 2, and 12 for each layer")
+    parts = []
+    for part in (path.with_name(f"params_{index}.npy") for index in range(10)):
+        try:
+            parts.append(np.load(part, allow_pickle=False).ravel())
+        except (ValueError, EOFError) as error:
+            raise ValueError(f"{part} is damaged or cut short: {_gist(error)}") from error
+    values, state = torch.from_numpy(np.concatenate(parts)), {}
+    for name, shape in zip(_shapes(Config(n_layer=layers)), shapes, strict=True):
+        size = math.prod(shape)
+        if len(values) < size:
+            raise ValueError(f"{path.parent}: the .npy files are cut short in {name}")
+        state[name], values = values[:size].view(shape[-2:]), values[size:]  # weights are stored as [1, in, out]
+    if len(values):
+        raise ValueError(f"{path.parent}: the .npy files hold {len(values)} more values than {path.name} lists")
+    return state
+
+
+def _release_settings(state: dict[str, Tensor], overrides: dict[str, Any]) -> dict[str, Any]:
+    vocab_size, width = state[TABLE].shape
+    if width != Config.n_embd and "n_head" not in overrides:
+        raise ValueError(
+            f"the .npy format does not record n_head, and the width, {width}, is not GPT-1's: pass n_head="
+        )
+    return {
+        "vocab_size": vocab_size,
+        "n_positions": len(state[POSITIONS]),
+        "n_embd": width,
+        "n_layer": len(state) // 12,
+    }
+
+
+def _read_json(path: Path, kind: type) -> Any:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, kind):
+        raise ValueError(f"{path} holds a {type(value).__name__}; it must hold a {kind.__name__}")
+    return value
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,195 @@
+"""Generation over a preallocated key/value cache."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gpt1.inputs import Inputs, read_inputs
+from gpt1.plain import is_plain
+
+if TYPE_CHECKING:
+    from gpt1.model import GPT
+
+Step = Callable[[Tensor], Tensor]
+_FEWEST_STEPS_TO_CAPTURE = 8  # a capture costs a few plain steps
+
+
+class KVCache:
+    """The keys and values of up to `capacity` tokens a row, padding included. Pass it to the model as `cache=`.
+
+    Each call continues the last. Its shapes are fixed and its cursor is on the device, so a CUDA graph can replay one.
+    """
+
+    def __init__(self, rows: int, capacity: int, device: torch.device | str | None = None) -> None:
+        self._real = torch.zeros(rows, capacity, dtype=torch.bool, device=device)
+        self._slots = torch.arange(capacity, device=device)
+        self._cursor = torch.zeros((), dtype=torch.long, device=device)
+        self._used = 0  # the host's copy of the cursor, for the error; a graph's replays do not move it
+        self._layers: dict[int, Tensor] = {}  # [2, B, H, capacity, Dh], made in the dtype of the first keys
+
+    def admit(self, inputs: Inputs) -> Inputs:
+        """Give the new tokens their slots. Their positions count real tokens only, so padding moves nothing."""
+        rows, capacity = self._real.shape
+        new_rows, length = inputs.shape[:-1].numel(), inputs.shape[-1]
+        if inputs.document_ids is not None:
+            raise ValueError("a cache holds one document a row; it cannot take document_ids")
+        if new_rows != rows:
+            raise ValueError(f"the input has {new_rows} rows; the cache has {rows}")
+        if self._used + length > capacity:
+            raise ValueError(f"the input makes {self._used + length} tokens; the cache has room for {capacity}")
+        self._used += length
+        self._new = self._cursor + self._slots[:length]
+        self._cursor += length
+        real = self._real.new_ones(rows, length) if inputs.key_mask is None else inputs.key_mask
+        self._real.index_copy_(1, self._new, real)
+        # Padding sees itself, since an empty row is NaN in some of SDPA's kernels.
+        query = self._new[:, None]
+        self._visible = (self._real[:, None, None] & (self._slots < query)) | (self._slots == query)
+        if inputs.position_ids is not None:
+            return inputs
+        return inputs._replace(position_ids=(self._real.cumsum(1).index_select(1, self._new) - 1).clamp(min=0))
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        qkv = qkv.permute(2, 0, 3, 1, 4)
+        if layer not in self._layers:
+            self._layers[layer] = qkv.new_zeros(2, *qkv.shape[1:3], len(self._slots), qkv.shape[-1])
+        keys, values = self._layers[layer].index_copy_(3, self._new, qkv[1:])
+        return F.scaled_dot_product_attention(qkv[0], keys, values, self._visible).transpose(1, 2)
+
+
+@torch.no_grad()
+def generate(
+    model: "GPT",
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    max_new_tokens: int = 20,
+    do_sample: bool = False,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    eos_token_id: int | None = None,
+    pad_token_id: int | None = None,
+    on_token: Callable[[Tensor], object] | None = None,
+    cuda_graph: bool = True,
+) -> Tensor:
+    """The prompts, [B, T], with up to `max_new_tokens` more columns. Dropout is off throughout.
+
+    A `seed` leaves PyTorch's own generator alone. A row that reaches `eos_token_id` goes on with `pad_token_id`, or
+    else with that token, until all have. `on_token` gets each step's ids, [B], as soon as they are chosen.
+    """
+    _check_settings(max_new_tokens, temperature, top_k, top_p, seed)
+    prompts, mask = _left_padded(model, input_ids, attention_mask, max_new_tokens)
+    device = prompts.device
+    generator = None if seed is None else torch.Generator(device).manual_seed(seed)
+    cache = KVCache(len(prompts), prompts.shape[1] + max_new_tokens, device)
+
+    def forward(ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        return model(ids, mask, cache=cache, logits_to_keep=1).logits[:, 0]
+
+    # Hooks on a block, such as fully_shard's, run on the host, where a replay would skip them.
+    capture = cuda_graph and prompts.is_cuda and max_new_tokens >= _FEWEST_STEPS_TO_CAPTURE
+    step = _graphed(forward) if capture and is_plain(*model.transformer.h) else forward
+    columns = [input_ids]
+    ended = torch.zeros(len(prompts), dtype=torch.bool, device=device)
+    with _evaluating(model):
+        for index in range(max_new_tokens):
+            logits = step(columns[-1]) if index else forward(prompts, mask)
+            if do_sample and temperature > 0:
+                weights = sampling_weights(logits, temperature, top_k, top_p)
+                token = torch.multinomial(weights, 1, generator=generator)[:, 0]
+            else:
+                token = logits.argmax(-1)
+            if eos_token_id is not None:
+                token = token.masked_fill(ended, eos_token_id if pad_token_id is None else pad_token_id)
+                ended |= token == eos_token_id
+            columns.append(token[:, None])
+            if on_token is not None:
+                on_token(token)
+            if eos_token_id is not None and ended.all():
+                break
+    return torch.cat(columns, dim=1)
+
+
+def sampling_weights(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
+    """The softmax at `temperature`, cut to the `top_k` likeliest tokens, then to the fewest that hold `top_p` of it."""
+    logits = logits.float()
+    logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)  # no overflow, however cold
+    top_k = min(top_k or logits.shape[-1], logits.shape[-1])
+    if top_k == logits.shape[-1] and top_p == 1:
+        return logits.softmax(-1)
+    best, ids = logits.topk(top_k)
+    weights = best.softmax(-1)
+    if top_p < 1:
+        weights = weights.masked_fill(weights.cumsum(-1) - weights >= top_p, 0)
+    return torch.zeros_like(logits).scatter_(-1, ids, weights)
+
+
+def _check_settings(max_new_tokens: int, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
+    if max_new_tokens < 0:
+        raise ValueError(f"max_new_tokens is {max_new_tokens}; it must be at least 0")
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature is {temperature}; it must be finite and at least 0")
+    if top_k is not None and top_k < 0:
+        raise ValueError(f"top_k is {top_k}; it must be at least 1, or 0 for no limit")
+    if not 0 < top_p <= 1:
+        raise ValueError(f"top_p is {top_p}; it must be above 0 and at most 1")
+    if seed is not None and not 0 <= seed < 2**64:
+        raise ValueError(f"seed is {seed}; it must be from 0 to 2**64 - 1")
+
+
+def _left_padded(model: "GPT", ids: Tensor, mask: Tensor | None, max_new_tokens: int) -> tuple[Tensor, Tensor]:
+    """The prompts and their mask, with no more padding than the longest needs, and all of it on the left."""
+    mask = read_inputs(ids, None, mask, None, None, None, n_embd=model.config.n_embd).key_mask
+    if ids.ndim != 2 or not ids.numel():
+        raise ValueError(f"input_ids has shape {list(ids.shape)}; it must be [B, T], with at least one token")
+    mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
+    lengths = mask.sum(1).tolist()
+    if 0 in lengths:
+        raise ValueError(f"attention_mask hides all of row {lengths.index(0)}; a prompt needs at least one token")
+    longest, limit = max(lengths), model.config.n_positions
+    if longest + max_new_tokens > limit:
+        raise ValueError(
+            f"a prompt of {longest} tokens and {max_new_tokens} new ones make {longest + max_new_tokens}; "
+            f"the model has {limit} positions"
+        )
+    order = mask.byte().argsort(dim=1, stable=True)[:, -longest:]
+    return ids.masked_fill(~mask, 0).gather(1, order), mask.gather(1, order)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _graphed(step: Step) -> Step:
+    """`step` as a CUDA graph. The first call runs it plainly, to compile and tune its kernels, then records it."""
+    graph = torch.cuda.CUDAGraph()
+    buffers: list[Tensor] = []  # the graph's input and output
+
+    def replay(ids: Tensor) -> Tensor:
+        with torch.cuda.device(ids.device):
+            if buffers:
+                buffers[0].copy_(ids)
+                graph.replay()
+                return buffers[1]
+            logits = step(ids)
+            buffers.append(ids.clone())
+            # The default capture stream belongs to whichever device captured first.
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                buffers.append(step(buffers[0]))
+            return logits
+
+    return replay
