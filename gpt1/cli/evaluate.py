@@ -1,0 +1,40 @@
+"""`gpt1 evaluate`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+from gpt1 import tasks
+from gpt1.tasks.scoring import score_table
+
+Model = Annotated[str, Argument(help="A fine-tuned folder; or a pretrained model, with --task.")]
+Data = Annotated[Path, Argument(help="A folder of splits, or one file with the columns that were trained on.")]
+TaskName = Annotated[str | None, Option(help="For zero-shot: cola, sst2, race or storycloze.")]
+Threshold = Annotated[float | None, Option(help="For zero-shot cola: a mean log-probability; by default the median.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[str, Option(help="auto, fp32, bf16 or fp16.")]
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    split: Annotated[str | None, Option(help="By default, the dev and test splits that have labels.")] = None,
+    task: TaskName = None,
+    threshold: Threshold = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Score a fine-tuned model, or a pretrained one zero-shot."""
+    predictor = tasks.load(model, task, threshold=threshold, device=device, precision=precision)
+    scores = tasks.evaluate(predictor, data, split)
+    if as_json:
+        print(json.dumps(scores, indent=2))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    if isinstance(predictor, tasks.ZeroShot):
+        console.print("Zero-shot: the model has not been fine-tuned.")
+    console.print(score_table(predictor.task, scores))

@@ -1,0 +1,99 @@
+"""`gpt1 finetune`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from gpt1 import tasks
+from gpt1.tasks.catalog import TASKS, find_task
+from gpt1.tasks.settings import Settings
+from gpt1.tasks.task import KINDS, Task, plain
+
+
+def _column(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Your own data", show_default=False)
+
+
+def _setting(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Training")
+
+
+def finetune(
+    task: Annotated[str, Argument(help=f"One of {', '.join(TASKS)}; or for your own data, {', '.join(KINDS)}.")],
+    data: Annotated[Path, Argument(help="A folder of splits, or one CSV, TSV or JSON Lines file.")],
+    out: Annotated[Path, Option(help="The folder for the best epoch, results.json and the checkpoint.")],
+    model: Annotated[str | None, Option(help="The pretrained model: a folder or a hub name.")] = None,
+    preset: Annotated[str | None, Option(help="Start from scratch instead: tiny, small or gpt1.")] = None,
+    dev: Annotated[Path | None, Option(help="The file that picks the best epoch, if not DATA's own.")] = None,
+    text: Annotated[list[str] | None, _column("The text columns, as a,b or by repeating the option.")] = None,
+    label: Annotated[str | None, _column("The label column; by default, label.")] = None,
+    choices: Annotated[list[str] | None, _column("The columns of choices, or a JSON key with a list.")] = None,
+    labels: Annotated[list[str] | None, _column("The names of the classes, or of the choices in order.")] = None,
+    header: Annotated[list[str] | None, _column("The names of all the columns, where no line gives them.")] = None,
+    regression: Annotated[bool, _column("The labels are scores.")] = False,
+    metric: Annotated[str | None, _column("Picks the best epoch: accuracy, f1, matthews, pearson, spearman.")] = None,
+    epochs: Annotated[int, _setting("Passes over the training set.")] = Settings.epochs,
+    batch_size: Annotated[int, _setting("Examples in an update, over all processes.")] = Settings.batch_size,
+    lr: Annotated[float | None, _setting("The peak rate: 6.25e-5, or from scratch the preset's.")] = None,
+    warmup: Annotated[float | None, _setting("Its share of the updates: 0.002, or from scratch 0.1.")] = None,
+    lm_weight: Annotated[float, _setting("λ, on the language-model loss; 0 turns it off.")] = Settings.lm_weight,
+    dropout: Annotated[float, _setting("Before the head.")] = Settings.dropout,
+    weight_decay: Annotated[float, _setting("Decoupled; not on biases or gains.")] = Settings.weight_decay,
+    clip: Annotated[float, _setting("The limit on the gradient's norm; 0 for none.")] = Settings.clip,
+    context: Annotated[int | None, _setting("Tokens in a sequence; by default, all the model's positions.")] = None,
+    limit: Annotated[int | None, _setting("Train on a random sample of this many examples.")] = None,
+    precision: Annotated[str, _setting("auto, fp32, bf16 or fp16.")] = Settings.precision,
+    seed: Annotated[int, _setting("For new weights, the order of examples and dropout.")] = Settings.seed,
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    micro_batch_size: Annotated[int | None, Option(help="Examples in one pass; by default, what should fit.")] = None,
+    save_minutes: Annotated[float, Option(help="Between checkpoints.")] = 10.0,
+    tensorboard: Annotated[bool, Option(help="Also log to OUT/tensorboard.")] = False,
+) -> None:
+    """Fine-tune on one of the paper's tasks or on your own data. The same command continues an interrupted run."""
+    lists = {"text": text, "choices": choices, "labels": labels, "header": header}
+    columns: dict[str, Any] = {name: _names(values) for name, values in lists.items()}
+    columns |= {"label": label, "regression": regression, "metric": metric}
+    tasks.finetune(
+        _describe(task, {name: value for name, value in columns.items() if value}),
+        data,
+        out,
+        model=model,
+        preset=preset,
+        dev=dev,
+        device=device,
+        micro_batch_size=micro_batch_size,
+        save_minutes=save_minutes,
+        tensorboard=tensorboard,
+        epochs=epochs,
+        batch_size=batch_size,
+        lr=lr,
+        warmup=warmup,
+        lm_weight=lm_weight,
+        dropout=dropout,
+        weight_decay=weight_decay,
+        clip=clip,
+        context=context,
+        limit=limit,
+        precision=precision,
+        seed=seed,
+    )
+
+
+def _names(values: list[str] | None) -> list[str] | None:
+    """A repeated option is taken as it is, which lets a name hold a comma."""
+    return [name.strip() for name in values[0].split(",")] if values and len(values) == 1 else values
+
+
+def _describe(name: str, columns: dict[str, Any]) -> Task:
+    kind = plain(name).replace("_", "-")
+    if kind not in KINDS:
+        task = find_task(name)
+        paper = task.paper if columns.get("metric", task.metric) == task.metric else {}
+        return dataclasses.replace(task, **columns, paper=paper)
+    if kind == "classification":
+        columns = {"text": ["text"]} | columns
+    elif "text" not in columns:
+        raise ValueError(f"{kind} needs --text, the names of its text columns")
+    return Task(kind, **columns)

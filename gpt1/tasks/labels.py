@@ -1,0 +1,107 @@
+"""Labels as people type them, turned into one name for each class or choice, or into numbers."""
+
+import dataclasses
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from string import ascii_uppercase
+
+from gpt1.tasks.task import Example, Task, plain
+
+_MISSING = {"-", "?", "na", "n/a", "#n/a", "nan", "null"}
+_WHOLE = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2})?")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+def settle_labels(task: Task, examples: Sequence[Example]) -> tuple[Task, list[Example]]:
+    """The task with its label names, from these examples if it has none, and the examples under those names."""
+    cells = ["" if example.label is None else str(example.label).strip() for example in examples]
+    for example, cell in zip(examples, cells, strict=True):
+        if not cell:
+            raise ValueError(f"{example.source}: {task.label!r} is empty")
+        if not task.labels and plain(cell) in _MISSING:
+            hint = "" if task.regression else "; if it is a class, name all the classes with --labels"
+            raise ValueError(f"{example.source}: {task.label!r} is {cell!r}, which looks like a missing value{hint}")
+    values: Sequence[str | float]
+    if task.regression:
+        values = _scores(task, examples, cells)
+    else:
+        if not task.labels:
+            find = _choice_names if task.choices else _class_names
+            task = dataclasses.replace(task, labels=find(task, examples, cells))
+        values = _names(task, examples, cells)
+    return task, [example._replace(label=value) for example, value in zip(examples, values, strict=True)]
+
+
+def _key(label: str) -> str:
+    """`Yes` is `yes `, and `1.0` is `1`."""
+    whole = _WHOLE.fullmatch(label := plain(label).replace("−", "-"))
+    return whole[1] if whole else label
+
+
+def _names(task: Task, examples: Sequence[Example], cells: list[str]) -> list[str]:
+    places = {_key(name): place for place, name in enumerate(task.labels)}
+    found = {cell: places.get(_key(cell)) for cell in set(cells)}
+    names = []
+    for example, cell in zip(examples, cells, strict=True):
+        allowed = task.labels[: len(example.choices) or None]
+        if (place := found[cell]) is None or place >= len(allowed):
+            raise ValueError(
+                f"{example.source}: {task.label!r} is {cell[:80]!r}; it must be one of {', '.join(allowed)}"
+            )
+        names.append(allowed[place])
+    return names
+
+
+def _class_names(task: Task, examples: Sequence[Example], cells: list[str]) -> tuple[str, ...]:
+    """Each class under its commonest spelling, in an order that depends on neither spelling nor row order."""
+    names: dict[str, str] = {}
+    for cell, _ in Counter(cells).most_common():
+        names.setdefault(_key(cell), cell)
+    if len(names) < 2:
+        raise ValueError(f"{examples[0].source}: every row's {task.label!r} is {cells[0]!r}; two classes are needed")
+    fractions = sum(bool(_NUMBER.fullmatch(key)) and not _WHOLE.fullmatch(key) for key in names)
+    if fractions > 2 or len(names) > max(20, len(cells) // 2):
+        raise ValueError(
+            f"{examples[0].source}: {task.label!r} has {len(names)} values in {len(cells)} rows, such as "
+            f"{cells[0][:40]!r}; pass --regression if they are scores, or name them with --labels if they are classes"
+        )
+    return tuple(names[key] for key in sorted(names, key=lambda key: (int(key) if _WHOLE.fullmatch(key) else 0, key)))
+
+
+def _choice_names(task: Task, examples: Sequence[Example], cells: list[str]) -> tuple[str, ...]:
+    """Answers are letters, the choices' columns, or numbers that show whether they count from 0 or from 1."""
+    count = max(len(example.choices) for example in examples)
+    keys = Counter(map(_key, cells))
+    letters = ascii_uppercase[:count].lower() if cells[0].islower() else ascii_uppercase[:count]
+    numbers = tuple(map(str, range(count + 1)))
+    schemes = [task.choices, tuple(letters), numbers[:-1], numbers[1:]]
+    fits = {names: sum(keys[_key(name)] for name in names) for names in schemes if len(names) == count}
+    if fits[numbers[:-1]] == fits[numbers[1:]] == len(cells):
+        raise ValueError(
+            f"{examples[0].source}: no answer is 0 or {count}, so they may count from 0 or from 1; "
+            "name the choices in order with --labels"
+        )
+    return max(fits, key=fits.__getitem__)  # an answer outside the best fit is reported with its line
+
+
+def _scores(task: Task, examples: Sequence[Example], cells: list[str]) -> list[float]:
+    """A comma is a decimal mark where the column shows it to be one: `3,5` does, and `1,234` alone does not."""
+    commas = [cell for cell in cells if "," in cell]
+    points = any("." in cell for cell in cells)
+    clear = task.bounds is not None or not all(map(_THOUSANDS.fullmatch, commas))
+    low, high = task.bounds or (-math.inf, math.inf)
+    scores = []
+    for example, cell in zip(examples, cells, strict=True):
+        problem = f"{example.source}: {task.label!r} is {cell[:80]!r}"
+        number = cell.replace("−", "-")
+        if not _NUMBER.fullmatch(number) or not math.isfinite(score := float(number.replace(",", "."))):
+            raise ValueError(f"{problem}; it must be a plain number, such as 1234.5")
+        if "," in cell and (points or not clear):
+            raise ValueError(f"{problem}, whose comma may mark decimals or thousands; write 1.234 or 1234 throughout")
+        if not low <= score <= high:
+            raise ValueError(f"{problem}; it must be from {low} to {high}")
+        scores.append(score)
+    return scores

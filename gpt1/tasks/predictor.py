@@ -1,0 +1,105 @@
+"""A fine-tuned model with all that prediction needs, and the folder that holds it."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from gpt1 import atomic
+from gpt1.checkpoint import resolve
+from gpt1.heads import TaskModel
+from gpt1.model import GPT
+from gpt1.tasks.packing import in_runs, pack
+from gpt1.tasks.task import Example, Prediction, Task
+from gpt1.tasks.transform import Encoded, Specials, encode
+from gpt1.tokenizer import Tokenizer
+from gpt1.training.hardware import autocast, choose_dtype
+
+FORMAT = 1
+TASK_FILE, HEAD_FILE = "task.json", "head.safetensors"
+
+
+@dataclass
+class Predictor:
+    task: Task
+    model: TaskModel
+    tokenizer: Tokenizer
+    specials: Specials
+    context: int
+    score_mean: float = 0.0  # a regression learns standardized scores, so that any unit suits one learning rate
+    score_std: float = 1.0
+    origin: dict[str, Any] = field(default_factory=dict)  # the run's settings, the split it trained on, and the epoch
+    precision: str = "auto"
+
+    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
+        encoded = encode(self.task, examples, self.tokenizer, self.specials, self.context)
+        return [one._replace(target=(one.target - self.score_mean) / self.score_std) for one in encoded]
+
+    @torch.no_grad()
+    def predict(self, examples: Iterable[Example | str | Sequence[str]]) -> list[Prediction]:
+        """One prediction for each example, text or pair of texts, in their order."""
+        device = self.model.eval().head.weight.device
+        encoded = self.encode(self.task.examples(examples))
+        with autocast(device, choose_dtype(self.precision, device)):
+            batches = ({name: x.to(device) for name, x in pack(run).items()} for run in in_runs(encoded, device))
+            outputs = [self.model(batch) for batch in batches]
+        rows = (row for output in outputs for row in (output if self.task.regression else output.softmax(-1)).tolist())
+        return [self._prediction(row, one.cut) for row, one in zip(rows, encoded, strict=True)]
+
+    def _prediction(self, row: list[float], cut: bool) -> Prediction:
+        if not self.task.regression:
+            return Prediction(self.task.labels[row.index(max(row))], max(row), cut)
+        score = row[0] * self.score_std + self.score_mean
+        low, high = self.task.bounds or (score, score)
+        return Prediction(float(min(max(score, low), high)), None, cut)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """The folder also loads as a plain language model."""
+        fields = {name: value for name, value in vars(self).items() if name not in ("model", "tokenizer", "precision")}
+        description = {"format": FORMAT, **fields, "task": dataclasses.asdict(self.task)}
+        with atomic.write_folder(folder) as staged:
+            self.model.gpt.save_pretrained(staged)
+            self.tokenizer.save_pretrained(staged)
+            (staged / HEAD_FILE).write_bytes(save(self.model.head.state_dict()))
+            (staged / TASK_FILE).write_text(json.dumps(description, indent=2) + "\n")
+
+    @classmethod
+    def from_pretrained(
+        cls, folder_or_hub_name: str | os.PathLike[str], *, device: str | torch.device = "cpu", fused: bool = True
+    ) -> "Predictor":
+        fields = read_description(resolve(folder_or_hub_name))
+        if fields is None:
+            raise ValueError(f"{folder_or_hub_name} has no {TASK_FILE}, so it has not been fine-tuned")
+        model = with_head(GPT.from_pretrained(folder_or_hub_name, fused=fused), fields["task"])
+        path = resolve(folder_or_hub_name, [HEAD_FILE]) / HEAD_FILE
+        try:
+            model.head.load_state_dict(load(path.read_bytes()))
+        except (SafetensorError, RuntimeError) as error:
+            raise ValueError(f"{path} is damaged, or is another task's: {error}") from error
+        return cls(model=model.to(device).eval(), tokenizer=Tokenizer.from_pretrained(folder_or_hub_name), **fields)
+
+
+def with_head(gpt: GPT, task: Task, dropout: float = 0.1) -> TaskModel:
+    return TaskModel(gpt, 1 if task.regression else len(task.labels), choices=bool(task.choices), dropout=dropout)
+
+
+def read_description(folder: Path) -> dict[str, Any] | None:
+    """A saved `Predictor`'s plain fields, or None where the folder has not been fine-tuned."""
+    atomic.recover(folder)
+    path = folder / TASK_FILE
+    if not path.exists():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields.pop("format")) <= FORMAT:
+            return fields | {"task": Task(**fields["task"]), "specials": Specials(*fields["specials"])}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from error
+    raise ValueError(f"{path} has format {version}; this release reads up to {FORMAT}: upgrade gpt1")

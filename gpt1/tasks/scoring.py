@@ -1,0 +1,113 @@
+"""A model's scores on labelled examples, and the table that sets them beside the paper's."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.box import SIMPLE_HEAD
+from rich.table import Column, Table
+
+from gpt1.checkpoint import resolve
+from gpt1.model import GPT
+from gpt1.tasks.catalog import find_task
+from gpt1.tasks.metrics import class_scores, regression_scores
+from gpt1.tasks.predictor import Predictor, read_description
+from gpt1.tasks.splits import Data, labelled_examples, scored_splits
+from gpt1.tasks.task import Example, Prediction, Task
+from gpt1.tasks.zero_shot import ZeroShot
+from gpt1.tokenizer import Tokenizer
+from gpt1.training.hardware import choose_device
+from gpt1.training.recipe import PRECISIONS
+
+Scores = dict[str, dict[str, float]]  # by split, or split/group
+
+
+def load(
+    model: str | os.PathLike[str],
+    task: Task | str | None = None,
+    *,
+    threshold: float | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> Predictor | ZeroShot:
+    """A fine-tuned folder's own predictor, or for a model that was only pretrained, `task`'s zero-shot heuristic."""
+    if precision not in ("auto", *PRECISIONS):
+        raise ValueError(f"precision is {precision!r}; it must be one of auto, {', '.join(PRECISIONS)}")
+    task, saved = None if task is None else find_task(task), read_description(resolve(model))
+    if threshold is not None and (saved or not task or task.zero_shot != "threshold"):
+        raise ValueError("a threshold is only for zero-shot cola")
+    if saved:
+        if task and task.name != saved["task"].name:
+            raise ValueError(f"{model} was fine-tuned for {saved['task'].name}, not for {task.name}")
+        return dataclasses.replace(Predictor.from_pretrained(model, device=choose_device(device)), precision=precision)
+    if not task:
+        raise ValueError(f"{model} has not been fine-tuned; to try it zero-shot, name a task with --task")
+    gpt = GPT.from_pretrained(model).to(choose_device(device))
+    return ZeroShot(task, gpt, Tokenizer.from_pretrained(model), threshold, precision)
+
+
+def evaluate(predictor: Predictor | ZeroShot, data: Data, split: str | None = None) -> Scores:
+    """Score some examples, a file, or a folder: its `split`, or the dev and test splits that were not trained on."""
+    task, splits = predictor.task, {}
+    path = Path(data) if isinstance(data, str | os.PathLike) else None
+    if path and path.is_dir() and split is None:
+        trained_on = predictor.origin.get("trained_on") if isinstance(predictor, Predictor) else None
+        splits = scored_splits(task, path, [name for name in (*task.dev, "test") if name != trained_on])
+        if not splits and ((path / "train").is_dir() or not task.nested):
+            raise FileNotFoundError(f"{path} has no dev or test split to score; give a file, or name one with --split")
+    if not splits:
+        name = split if split and path and path.is_dir() else path.stem if path else "examples"
+        splits = {name: labelled_examples(task, data, split)}
+    scores: Scores = {}
+    for name, examples in splits.items():
+        scores |= score(task, name, examples, predictor.predict(examples))
+    return scores
+
+
+def score(task: Task, split: str, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
+    """The split's figures, and each group's where it has several."""
+    pairs = list(zip(examples, predictions, strict=True))
+    scores = {split: _figures(task, pairs, split)}
+    if len(groups := sorted({example.group for example in examples})) > 1:
+        for group in groups:
+            scores[f"{split}/{group}"] = _figures(task, [pair for pair in pairs if pair[0].group == group], group)
+    return scores
+
+
+def _figures(task: Task, pairs: list[tuple[Example, Prediction]], name: str) -> dict[str, float]:
+    truth, predicted = [example.label for example, _ in pairs], [prediction.label for _, prediction in pairs]
+    figures: dict[str, float] = {"examples": len(pairs), "cut": sum(prediction.cut for _, prediction in pairs)}
+    if task.regression:
+        figures |= regression_scores(truth, predicted)
+    else:
+        place: dict[object, int] = {label: index for index, label in enumerate(task.labels)}
+        found = class_scores([place[label] for label in truth], [place[label] for label in predicted], len(place))
+        figures |= {metric: found[metric] for metric in task.metrics}
+        figures["majority"] = max(Counter(truth).values()) / len(truth)
+    if paper := task.paper.get(name, task.paper.get("")):
+        figures["paper"] = round(paper / 100, 3)
+    return figures
+
+
+def score_table(task: Task, scores: Mapping[str, Mapping[str, float]]) -> Table:
+    names = dict.fromkeys([task.metric, "paper", *task.metrics, "majority"])
+    shown = [name for name in names if any(name in figures for figures in scores.values())]
+    notes = {
+        "paper": f"paper: its {task.metric} on the test set, fine-tuned",
+        "majority": "majority: the commonest label's share",
+    }
+    table = Table(
+        task.name,
+        *(Column(name, justify="right") for name in ("examples", "cut", *shown)),
+        box=SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+        caption="\n".join(note for name, note in notes.items() if name in shown),
+        caption_justify="left",
+    )
+    for split, figures in scores.items():
+        percents = [f"{100 * figures[name]:.1f}" if name in figures else "" for name in shown]
+        table.add_row(split, f"{figures['examples']:,}", f"{figures['cut']:,}", *percents)
+    return table

@@ -1,0 +1,54 @@
+"""The settings that decide a fine-tuning run's result."""
+
+import math
+from dataclasses import dataclass
+
+from gpt1.training.recipe import Recipe, check_range
+
+PAPER_LR, PAPER_WARMUP = 6.25e-5, 0.002
+_SCRATCH_WARMUP = 0.1  # post-norm blocks at a rate fit for pretraining need a longer one
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the paper's."""
+
+    epochs: int = 3
+    batch_size: int = 32
+    lr: float | None = None  # None for the paper's, or from scratch the preset's
+    warmup: float | None = None  # the share of the updates; None likewise
+    lm_weight: float = 0.5
+    dropout: float = 0.1  # before the head
+    weight_decay: float = 0.01
+    clip: float = 1.0
+    context: int | None = None  # tokens in a sequence; None for all the model's positions
+    limit: int | None = None  # train on a random sample of this many examples
+    precision: str = "auto"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, low in (
+            ("epochs", 1),
+            ("batch_size", 1),
+            ("lm_weight", 0),
+            ("context", 5),
+            ("limit", 1),
+            ("seed", 0),
+        ):
+            check_range(name, getattr(self, name), low)
+        for name in ("warmup", "dropout"):
+            check_range(name, getattr(self, name), 0, 1)
+
+    def recipe(self, examples: int, scratch_lr: float | None) -> Recipe:
+        lr, warmup = (PAPER_LR, PAPER_WARMUP) if scratch_lr is None else (scratch_lr, _SCRATCH_WARMUP)
+        steps = self.epochs * math.ceil(examples / self.batch_size)
+        return Recipe(
+            steps,
+            lr if self.lr is None else self.lr,
+            math.ceil(steps * (warmup if self.warmup is None else self.warmup)),
+            "linear",
+            weight_decay=self.weight_decay,
+            clip=self.clip,
+            precision=self.precision,
+            seed=self.seed,
+        )

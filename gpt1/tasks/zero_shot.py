@@ -1,0 +1,96 @@
+"""The paper's heuristics, which answer a task with a model that was only pretrained.
+
+threshold   a sentence is acceptable if its mean token log-probability is above a threshold (CoLA)
+very        append "very", and compare "positive" with "negative" as the next word (SST-2)
+choices     the answer with the highest mean token log-probability after the context (RACE, Story Cloze)
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gpt1.model import GPT, language_model_loss
+from gpt1.tasks.packing import in_runs, pack
+from gpt1.tasks.task import Example, Prediction, Task
+from gpt1.tasks.transform import Encoded, Tokens, fit, room_beside, tokenize
+from gpt1.tokenizer import Tokenizer
+from gpt1.training.hardware import autocast, choose_dtype
+
+
+@dataclass
+class ZeroShot:
+    task: Task
+    model: GPT
+    tokenizer: Tokenizer
+    threshold: float | None = (
+        None  # the paper gives none; by default the median of what is scored, which needs no label
+    )
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        if not self.task.zero_shot and not self.task.choices:
+            raise ValueError(
+                f"{self.task.name} has no zero-shot heuristic (cola, sst2, race and storycloze do); fine-tune first"
+            )
+        if not self.task.labels:
+            raise ValueError("a zero-shot task needs `labels`, the names of its choices")
+
+    def predict(self, examples: Iterable[Example | str | Sequence[str]]) -> list[Prediction]:
+        encoded, counts = self._encode(self.task.examples(examples))
+        sums = self._log_probabilities(encoded, counts)
+        means = [total / np.maximum(count, 1) for total, count in zip(sums, counts, strict=True)]
+        if self.task.zero_shot == "threshold":
+            threshold = np.median(means or 0) if self.threshold is None else self.threshold
+            picks = [int(mean[0] > threshold) for mean in means]
+        elif self.task.zero_shot == "very":  # a word may be several tokens, and its probability is their product
+            picks = [int(total.argmax()) for total in sums]
+        else:
+            picks = [int(np.where(count, mean, -np.inf).argmax()) for mean, count in zip(means, counts, strict=True)]
+        return [Prediction(self.task.labels[pick], None, one.cut) for pick, one in zip(picks, encoded, strict=True)]
+
+    def _encode(self, examples: Sequence[Example]) -> tuple[list[Encoded], list[list[int]]]:
+        """Each example's sequences, and how many tokens at the end of each are scored."""
+        tokens = tokenize([*examples, Example((".", "very", "negative", "positive"))], self.tokenizer)
+        # GPT-1 has no start token, so a full stop stands before a first token that is scored.
+        stop, context = tokens["."], self.model.config.n_positions
+        encoded, counts = [], []
+        for example in examples:
+            parts = [tokens[text] for text in example.texts]
+            endings: list[Tokens]
+            if self.task.zero_shot == "threshold":
+                prompt = [stop]
+                kept = endings = fit(parts, context - len(stop))
+            elif self.task.zero_shot == "very":
+                endings = [tokens["negative"], tokens["positive"]]
+                kept = fit(parts, room_beside(endings, example, context - len(tokens["very"])))
+                prompt = [*kept, tokens["very"]]
+            else:
+                endings = [tokens[choice] for choice in example.choices]
+                kept = fit(parts, room_beside(endings, example, context))
+                prompt = kept if any(map(len, kept)) else [stop]
+            sequences = tuple(np.concatenate([*prompt, ending]) for ending in endings)
+            encoded.append(Encoded(sequences, cut=sum(map(len, kept)) < sum(map(len, parts))))
+            counts.append([len(ending) for ending in endings])
+        return encoded, counts
+
+    @torch.no_grad()
+    def _log_probabilities(self, encoded: list[Encoded], counts: list[list[int]]) -> list[np.ndarray]:
+        """For each example, the sum over the scored tokens of each sequence. Only those go through the head."""
+        model = self.model.eval()
+        device = model.lm_head.weight.device
+        sums: list[np.ndarray] = []
+        for run in in_runs(encoded, device):
+            batch = pack(run)
+            lengths = [count for example in counts[len(sums) : len(sums) + len(run)] for count in example]
+            ends = batch["ends"][batch["ends"] >= 0].tolist()
+            places = torch.cat([torch.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)])
+            with autocast(device, choose_dtype(self.precision, device)):
+                hidden = model.transformer(batch["input_ids"].to(device), document_ids=batch["document_ids"].to(device))
+                states = hidden.last_hidden_state.flatten(0, 1)[places.to(device)]
+                targets = batch["next_ids"].flatten()[places].to(device)
+                losses = language_model_loss(states, model.lm_head, targets, model.fused, "none").cpu()
+            totals = (-part.sum().item() for part in losses.split(lengths))
+            sums += [np.fromiter(totals, float, len(example.sequences)) for example in run]
+        return sums
