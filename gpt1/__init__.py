@@ -3,5 +3,7 @@
 from gpt1.config import Config
 from gpt1.model import GPT
 from gpt1.tokenizer import Tokenizer
+from gpt1.training.graph import GraphedStep
+from gpt1.training.optimizer import AdamW
 
-__all__ = ["GPT", "Config", "Tokenizer"]
+__all__ = ["GPT", "AdamW", "Config", "GraphedStep", "Tokenizer"]

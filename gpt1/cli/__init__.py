@@ -5,7 +5,12 @@ import sys
 
 import typer
 
+from gpt1.cli.perplexity import perplexity
+from gpt1.cli.pretrain import pretrain
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(pretrain)
+app.command()(perplexity)
 
 
 @app.callback()

@@ -5,7 +5,7 @@ import re
 import torch
 
 from gpt1.config import Config
-from gpt1.training.recipe import PRECISIONS
+from gpt1.training.recipe import PRECISIONS, check_choice
 from gpt1_kernels import backend_name
 
 # The makers' figures for dense 16-bit matmuls that sum in fp32. The first pattern found in a name counts.
@@ -59,6 +59,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     """Under "auto": bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU."""
+    check_choice("precision", precision, ("auto", *PRECISIONS))
     if precision != "auto":
         return PRECISIONS[precision]
     if device.type != "cuda":
@@ -71,10 +72,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if enabled else None, enabled=enabled)
 
 
-def rows_that_fit(config: Config, context: int, device: torch.device, dtype: torch.dtype) -> int:
+def rows_that_fit(config: Config, context: int, device: torch.device, dtype: torch.dtype, fused: bool = True) -> int:
     """A cautious estimate of the rows that one pass can hold. Free memory varies, so it goes by the total."""
     per_token = 20 * dtype.itemsize * config.n_layer * config.n_embd
-    if backend_name(device) != "triton":  # twice the activations, and all the logits
+    if not fused or backend_name(device) != "triton":  # twice the activations, and all the logits
         per_token = 2 * per_token + 12 * config.vocab_size
     if device.type == "cuda":
         weights = 12 * config.n_layer * config.n_embd**2 + config.vocab_size * config.n_embd

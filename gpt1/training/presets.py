@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gpt1.config import Config
+from gpt1.training.recipe import check_choice
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,5 @@ PRESETS = {
 
 
 def preset(name: str) -> Preset:
-    if name not in PRESETS:
-        raise ValueError(f"preset is {name!r}; it must be one of {', '.join(PRESETS)}")
+    check_choice("preset", name, PRESETS)
     return PRESETS[name]

@@ -1,6 +1,7 @@
 """The settings of the training loop: those that decide the result, and those that only decide how it is reached."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,11 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
     if value is not None and not (math.isfinite(value) and low <= value <= high):
         limits = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
         raise ValueError(f"{name} is {value}; it must be {limits}")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
 
 
 @dataclass(frozen=True)
@@ -40,9 +46,8 @@ class Recipe:
             check_range(name, getattr(self, name), 0)
         for name in ("beta1", "beta2"):
             check_range(name, getattr(self, name), 0, 0.999999)
-        for name, choices in (("schedule", ("cosine", "linear")), ("precision", ("auto", *PRECISIONS))):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} is {getattr(self, name)!r}; it must be one of {', '.join(choices)}")
+        check_choice("schedule", self.schedule, ("cosine", "linear"))
+        check_choice("precision", self.precision, ("auto", *PRECISIONS))
 
     def rates(self) -> Tensor:
         """Each update's learning rate: a line up to `lr`, then the decay, which reaches 0 just after the last."""

@@ -1,0 +1,101 @@
+"""`gpt1 pretrain`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpt1.training import pretrain as pretraining
+from gpt1.training.corpus import Corpus
+from gpt1.training.loop import Options, open_run
+from gpt1.training.monitor import METRICS
+
+_DEMO_STEPS = 300
+
+
+def _panel(title: str) -> Any:
+    return lambda text, *names: typer.Option(*names, help=text, rich_help_panel=title)
+
+
+_text, _model, _recipe, _running = map(_panel, ("Text", "Model", "Recipe", "Running (may change on resuming)"))
+
+
+def pretrain(
+    text: Annotated[list[str] | None, typer.Argument(help="Files, folders or globs. None: a short demo.")] = None,
+    out: Annotated[Path, typer.Option(help="The run's folder.")] = Path("runs/pretrain"),
+    preset: Annotated[
+        str | None, typer.Option(help="tiny, small or gpt1 (the paper's). Default: tiny, or small on a GPU.")
+    ] = None,
+    tokenizer: Annotated[str | None, _text("Use this folder's or hub name's vocabulary, and train none.")] = None,
+    vocab_size: Annotated[int | None, _text("The size of the vocabulary to train.")] = None,
+    field: Annotated[str, _text("The field of a JSON Lines record that holds its text.")] = "text",
+    encoding: Annotated[str | None, _text("The files' encoding. Default: detected.")] = None,
+    unwrap: Annotated[bool, _text("Join the lines of hard-wrapped paragraphs.")] = True,
+    held_out: Annotated[float, _text("The fraction kept for perplexity, up to a million tokens.")] = 0.02,
+    model: Annotated[str | None, _model("Start from this folder's or hub name's weights.")] = None,
+    n_layer: Annotated[int | None, _model("Blocks.")] = None,
+    n_embd: Annotated[int | None, _model("Width.")] = None,
+    n_head: Annotated[int | None, _model("Attention heads.")] = None,
+    afn: Annotated[str | None, _model("gelu (the tanh form; default), gelu_exact, relu or silu.")] = None,
+    dropout: Annotated[float | None, _model("On embeddings, attention and residuals. Default: 0.1.")] = None,
+    initializer_range: Annotated[float | None, _model("The first weights' deviation. Default: 0.02.")] = None,
+    steps: Annotated[int | None, _recipe("The run's length in updates.")] = None,
+    epochs: Annotated[float | None, _recipe("The run's length in passes over the text.")] = None,
+    batch_size: Annotated[int | None, _recipe("Windows in one update, over all processes.")] = None,
+    context: Annotated[int | None, _recipe("Tokens in a window.")] = None,
+    lr: Annotated[float | None, _recipe("The peak learning rate.")] = None,
+    warmup: Annotated[int | None, _recipe("Updates until the peak.")] = None,
+    schedule: Annotated[str, _recipe("The decay to 0: cosine or linear.")] = "cosine",
+    beta1: Annotated[float, _recipe("Adam's first decay.")] = 0.9,
+    beta2: Annotated[float, _recipe("Adam's second decay.")] = 0.999,
+    eps: Annotated[float, _recipe("Adam's epsilon.")] = 1e-8,
+    weight_decay: Annotated[float, _recipe("Decoupled, and not on biases or gains.")] = 0.01,
+    clip: Annotated[float, _recipe("The limit on the gradient's norm; 0 for none.")] = 1.0,
+    precision: Annotated[str, _recipe("auto, fp32, bf16 or fp16.")] = "auto",
+    seed: Annotated[int, _recipe("For the weights, the windows and dropout.")] = 0,
+    device: Annotated[str, _running("auto, cpu, cuda or cuda:N.")] = "auto",
+    micro_batch_size: Annotated[int | None, _running("Windows in one pass. Default: what should fit.")] = None,
+    recompute: Annotated[bool, _running("Activation checkpointing: less memory, more time.")] = False,
+    fused: Annotated[bool, _running("The fused ops, or their plain references.")] = True,
+    cuda_graph: Annotated[bool, _running("Replay the step as a CUDA graph, on a single GPU.")] = True,
+    eval_every: Annotated[int | None, _running("Steps between held-out losses.")] = None,
+    save_minutes: Annotated[float, _running("Minutes between checkpoints; 0 saves after every step.")] = 10,
+    tensorboard: Annotated[bool, _running("Also log to OUT/tensorboard.")] = False,
+) -> None:
+    """Train a language model on text. The same command again resumes it. The preset supplies what is not given."""
+    if not text and steps is None and epochs is None:
+        steps = _DEMO_STEPS
+    plan = pretraining.Plan(
+        preset,
+        model,
+        tokenizer,
+        config=_given(vocab_size=vocab_size, n_layer=n_layer, n_embd=n_embd, n_head=n_head, afn=afn)
+        | _given(embd_pdrop=dropout, attn_pdrop=dropout, resid_pdrop=dropout, initializer_range=initializer_range),
+        recipe=_given(steps=steps, lr=lr, warmup=warmup, schedule=schedule, precision=precision, seed=seed)
+        | _given(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, clip=clip),
+        epochs=epochs,
+        batch_size=batch_size,
+        context=context,
+        held_out=held_out,
+        fused=fused,
+        recompute=recompute,
+    )
+    options = Options(micro_batch_size, eval_every, save_minutes, cuda_graph, tensorboard)
+    out = out.expanduser()
+    corpus = Corpus(text, field=field, unwrap=unwrap, encoding=encoding, exclude=out) if text else python_manual()
+    corpus.files = [path for path in corpus.files if path.resolve() != (out / METRICS).resolve()]
+    with open_run(out, device) as run:
+        pretraining.pretrain(run, corpus, plan, options)
+
+
+def python_manual() -> Corpus:
+    """The prose behind Python's `help()`. Its topics share paragraphs, and a copy would leak into the held-out text."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+    prose = [part for part in dict.fromkeys(paragraphs) if sum(map(str.isalpha, part)) > 0.6 * len(part)]
+    return Corpus.from_text("\n\n".join(prose))
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
