@@ -19,6 +19,7 @@ _BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's, so it goes first
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
 }
 _OTHER_FORMATS = {
     b"%PDF-": "a PDF",
@@ -37,8 +38,8 @@ _WINDOWS_1252 = [bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte 
 def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> Iterator[TextIO]:
     """Stream a file, gzipped or not, as text with "\\n" line ends and no byte order mark.
 
-    Without `encoding`, it is UTF-8, UTF-16, UTF-32 or Windows-1252, and a guess is logged. A binary or damaged file is
-    a ValueError that names it.
+    A byte order mark settles the encoding, then `encoding` does. Otherwise it is UTF-8, UTF-16 or Windows-1252, and a
+    guess is logged. A binary or damaged file is a ValueError that names it.
     """
     path = Path(path)
     if path.exists() and not path.is_file():
@@ -46,15 +47,9 @@ def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> Iter
     try:
         with open(path, "rb") as raw:
             file = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            encoding, errors = (encoding, "strict") if encoding else _detect(file, path)
+            encoding, errors = _detect(file, path, encoding and _codec_name(encoding))
             file.seek(0)
-            try:
-                text = io.TextIOWrapper(file, encoding, errors)
-            except LookupError:
-                raise ValueError(f"{encoding!r} is not the name of a text encoding") from None
-            with text:
-                if text.read(1) != "\ufeff":
-                    text.seek(0)
+            with io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding, errors) as text:
                 yield text
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not valid {encoding}: {error.reason}") from None
@@ -62,7 +57,15 @@ def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> Iter
         raise ValueError(f"{path} is a damaged gzip file: {error}") from None
 
 
-def _detect(file: IO[bytes], path: Path) -> tuple[str, str]:
+def _codec_name(encoding: str) -> str:
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise ValueError(f"{encoding!r} is not the name of a text encoding") from None
+    return codecs.lookup(encoding).name
+
+
+def _detect(file: IO[bytes], path: Path, stated: str | None) -> tuple[str, str]:
     """The encoding, and the handler for bytes that it cannot decode."""
     head = file.read(1 << 16)
     for signature, kind in _OTHER_FORMATS.items():
@@ -72,20 +75,20 @@ def _detect(file: IO[bytes], path: Path) -> tuple[str, str]:
         raise ValueError(f"{path} is a tar archive, not plain text")
 
     marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-    wide = marked or _unmarked_utf16(head)
-    sample = head.decode(wide or "latin-1", "ignore")
-    if len(_CONTROL.findall(sample)) > len(sample) / 100:
+    encoding = marked or stated or _unmarked_utf16(head) or "utf-8"
+    sample = head.decode(encoding, "ignore")
+    if len(_CONTROL.findall(sample)) > max(len(sample) / 100, 1):
         raise ValueError(f"{path} is a binary file, not text")
-    if wide:
-        if not marked:
-            _report(f"{path} has no byte order mark; reading it as {wide.upper()}")
-        return wide, "strict"
+    if encoding != "utf-8" or stated == "utf-8":
+        if not marked and not stated:
+            _report(f"{path} has no byte order mark; reading it as {encoding.upper()}")
+        return encoding, "strict"
 
     file.seek(0)
     size, valid, invalid = _count_utf8(file)
     if not invalid:
         return "utf-8", "strict"
-    if valid >= invalid or head.startswith(codecs.BOM_UTF8):
+    if valid >= invalid or marked:
         _report(f"{path} is UTF-8 but for {invalid:,} of its bytes; reading those as Windows-1252")
         return "utf-8", "gpt1.windows-1252"
     if invalid > max(size / 4, 16):  # no language in the Latin alphabet has so many accents
@@ -116,7 +119,7 @@ def _count_utf8(file: IO[bytes]) -> tuple[int, int, int]:
 
 @functools.cache  # a corpus is read more than once
 def _report(guess: str) -> None:
-    logging.getLogger("gpt1").warning(guess)
+    logging.getLogger(__name__).warning(guess)
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:

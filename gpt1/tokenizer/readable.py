@@ -38,7 +38,7 @@ def _words(tokens: Iterable[str]) -> Iterator[str]:
     word = ""
     for token in tokens:
         word += token.removesuffix(WORD_END)
-        if token.endswith(WORD_END) or token == UNKNOWN:
+        if token.endswith(WORD_END):
             yield word
             word = ""
     if word:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ from gpt1.textfile import open_text
 from gpt1.tokenizer import words
 from gpt1.tokenizer.readable import UNKNOWN, WORD_END, prose
 from gpt1.tokenizer.train import learn
+
+log = logging.getLogger(__name__)
 
 _FORMAT = 1
 _VOCABULARY_FILES = {"vocab.json": "merges.txt", "encoder_bpe_40000.json": "vocab_40000.bpe"}
@@ -93,9 +96,14 @@ class Tokenizer:
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """The text of `decode`, a word at a time, taking ids only as it needs them."""
         if self._is_gpt1:
-            return prose(self._backend.id_to_token(i) if i >= 0 and i < self._size else UNKNOWN for i in map(int, ids))
+            return prose(self._tokens.get(int(i), UNKNOWN + WORD_END) for i in ids)
         decoder = decoders.DecodeStream(skip_special_tokens=False)
         return filter(None, (decoder.step(self._backend, int(i)) for i in ids))
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """The id of a character that the vocabulary lacks."""
+        return self._backend.token_to_id(getattr(self._backend.model, "unk_token", None) or UNKNOWN)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -119,7 +127,13 @@ class Tokenizer:
 
     @cached_property
     def _size(self) -> int:
-        return max(self._backend.get_vocab().values()) + 1
+        return max(self._tokens) + 1
+
+    @cached_property
+    def _tokens(self) -> dict[int, str]:
+        """By id. Added tokens and the unknown are whole words."""
+        whole = {UNKNOWN, *(token.content for token in self._backend.get_added_tokens_decoder().values())}
+        return {i: token + WORD_END * (token in whole) for token, i in self._backend.get_vocab().items()}
 
     def _repair(self, text: str) -> str:
         if not isinstance(text, str):
@@ -183,7 +197,7 @@ def _read_pair(vocab_path: Path, merges_path: Path, settings: dict[str, Any]) ->
         raise ValueError(f"{merges_path}: {' '.join(bad[0])!r} is not a merge of two tokens in {vocab_path.name}")
     made = {left + right for left, right in lines}
     if lost := [token for token in vocab if token not in made and token.endswith(WORD_END) and len(token) > 5]:
-        raise ValueError(f"{merges_path} is cut short: it has no merge for {lost[0]!r}")
+        log.warning(f"{merges_path} may be cut short: no merge makes {lost[0]!r} or {len(lost) - 1:,} other tokens")
     backend = _byte_pairs(vocab, [(left, right) for left, right in lines])
 
     added = _read_json(vocab_path.with_name("added_tokens.json"))

@@ -30,15 +30,17 @@ _INFIX = rf"{_ELLIPSIS}|\p{{So}}|(?<=[\p{{Ll}}{_QUOTES}])\.(?=[\p{{Lu}}{_QUOTES}
 _TAIL = rf"(?:{_SUFFIX}){{0,8}}{_END}"  # only suffixes are left of the chunk; bounded, to keep the time linear
 
 # Words that keep their apostrophe or their full stop.
-_ELIDED = "'(?:[sSd']|em|ll|re|nuff|bout|[cC](?:ause|os|oz|uz))"
-_DROPPED_G = "[dD]oin [gG]oin [hH]avin [lL]ovin [nN][ou]thin [sS]omethin [oO]l '"
+_ELIDED = "'(?:[sSd]|em|ll|re|nuff|bout|[cC](?:ause|os|oz|uz))"
+_DROPPED_G = "[dD]oin [gG]oin [hH]avin [lL]ovin [nN][ou]thin [sS]omethin [oO]l"
 _ABBREVIATIONS = r"""
     [a-zäöü] [ap]\.m [eE]\.g [iI]\.e v\.s vs Mr Mrs Ms Messrs Dr Prof Rev St Mt Jr Adm Gen Gov Rep Sen Bros [cC]o Corp
     Inc Ltd Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec Ak Ala Ariz Ark Calif Colo Conn Del Fla Ga Ia Id Ill Ind
     Kan Kans Ky La Mass Md Mich Minn Miss Mo Mont Neb Nebr Nev Okla Ore Pa Tenn Va Wash Wis
 """
 _KEPT = "|".join(
-    _START + word + mark for words, mark in [(_DROPPED_G, "'"), (_ABBREVIATIONS, r"\.")] for word in words.split()
+    ["''"]
+    + [rf"{_START}{word}'" for word in _DROPPED_G.split()]
+    + [rf"{_START}{word}\." for word in _ABBREVIATIONS.split()]
 )
 
 # Only these stems lose their endings: "you" "'ll", but "John'll". The apostrophe is optional unless the two would
@@ -66,7 +68,7 @@ _STEM = "|".join(
 # Each rule opens with a look-ahead for its first character, which lets the engine skip the rest quickly.
 _CUTS = [
     # After each prefix; \G is where the last cut fell.
-    rf"(?=[{_MARKS}{_CURRENCY}§%=.UAC])(?:{_START}|\G)(?!{_ELIDED}{_TAIL})(?:{_PREFIX})\K(?={_INSIDE})",
+    rf"(?=[{_MARKS}{_CURRENCY}§%=.UAC])(?:{_START}|\G)(?!{_ELIDED}{_TAIL})(?>{_PREFIX})\K(?={_INSIDE})",
     # Before each suffix.
     rf"(?=[{_MARKS}{_CURRENCY}%.])(?<={_INSIDE})(?=(?:{_SUFFIX})(?<!{_KEPT}){_TAIL})",
     # Before a unit, and in "5pm".

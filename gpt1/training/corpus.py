@@ -8,7 +8,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TextIO
 
@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from gpt1.textfile import open_text
-from gpt1.training.corpus_tokens import TokenFile, token_file
+from gpt1.training.corpus_tokens import TOKEN_FILE, TokenFile, token_file
 
 __all__ = ["Corpus", "TokenFile", "token_file"]
 
@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 _PIECE = 1 << 14  # characters
 _JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.gz)?", re.IGNORECASE)
 _TEXT_NAME = re.compile(r"[^.]+|.*\.(txt|text|md|rst|jsonl|ndjson)|.*(?<!\.tar)\.gz", re.IGNORECASE)
-_PARAGRAPH = re.compile(r"^.*\S.*(?:\n.*\S.*)+", re.MULTILINE)
+_BLANK_LINE = re.compile(r"(\n[^\S\n]*\n)")
+_PLACES_TO_CUT = [re.compile(up_to, re.DOTALL) for up_to in (r".*\n[^\S\n]*\n", r".*\n", r".*\S(?=\s)")]
+_SENTENCE_END = re.compile(r"[.!?][\"'’”)]*$")
 
 Source = str | os.PathLike[str]
 
@@ -34,22 +36,15 @@ class Corpus:
     """Files, folders and globs of plain text or JSON Lines, gzipped or not. A file or a record is a document.
 
     `field` holds a record's text. `unwrap` joins the lines of hard-wrapped paragraphs. `encoding` replaces the guess.
-    Folders and globs leave out whatever lies in `exclude`, such as a run's own output.
     """
 
     def __init__(
-        self,
-        paths: Source | Iterable[Source],
-        *,
-        field: str = "text",
-        unwrap: bool = True,
-        encoding: str | None = None,
-        exclude: Source | None = None,
+        self, paths: Source | Iterable[Source], *, field: str = "text", unwrap: bool = True, encoding: str | None = None
     ):
         self.field, self.unwrap, self.encoding = field, unwrap, encoding
         self._text = ""
         sources = [paths] if isinstance(paths, str | os.PathLike) else paths
-        found = [path for source in sources for path in _find(source, exclude)]
+        found = [path for source in sources for path in _find(source)]
         self.files = list({path.resolve(): path for path in found}.values())  # a file named twice counts once
 
     @classmethod
@@ -59,7 +54,7 @@ class Corpus:
         return corpus
 
     def texts(self, label: str = "Reading") -> Iterator[str]:
-        """The text in order, in small pieces, under a progress bar. No piece begins or ends inside a word.
+        """The text in order, in small pieces, under a progress bar.
 
         A piece ends in "\\n" where a line or a document ends. Any other is part of a long line, which the next goes on.
         """
@@ -67,7 +62,7 @@ class Corpus:
         for piece in self._pieces(label):
             if piece.strip():
                 empty = False
-                yield _PARAGRAPH.sub(_unwrap, piece) if self.unwrap else piece
+                yield "".join(map(_unwrap, _BLANK_LINE.split(piece))) if self.unwrap else piece
         if empty:
             raise ValueError(f"there is no text in {_some(self.files) or 'the corpus'}")
 
@@ -96,33 +91,28 @@ class Corpus:
                 done += size
 
     def _read(self, path: Path, file: TextIO) -> Iterator[str]:
-        start = file.read(_PIECE)
-        rest_of_line = partial(file.readline, 1 << 24)
-        if start.startswith("{") and not start.endswith("\n"):
-            start += rest_of_line()
-        if not _JSON_LINES.fullmatch(path.name) and not self._is_record(start.partition("\n")[0]):
-            yield from _cut(file.read, start)
+        is_json_lines = _JSON_LINES.fullmatch(path.name) or self._is_record(file.readline(1 << 20))
+        file.seek(0)
+        if not is_json_lines:
+            yield from _cut(file.read)
             return
-        if not start.endswith("\n"):
-            start += file.readline()
-        for number, line in enumerate((line for lines in (io.StringIO(start), file) for line in lines), 1):
-            if line.strip():
+        for number, line in enumerate(file, 1):
+            if record := line.lstrip("\ufeff").strip():  # files that were joined keep their byte order marks
                 try:
-                    text = self._record_text(line)
+                    text = self._record_text(record)
                 except ValueError as error:
                     raise ValueError(f"{path}, line {number}: {error}") from None
                 yield from _cut(io.StringIO(text, newline=None).read)
 
     def _is_record(self, line: str) -> bool:
         try:
-            self._record_text(line)
+            return line.startswith("{") and self.field in json.loads(line)
         except ValueError:
             return False
-        return line.startswith("{")
 
     def _record_text(self, line: str) -> str:
         try:
-            record = json.loads(line.lstrip("\ufeff"), strict=False)  # files that were joined keep their marks
+            record = json.loads(line, strict=False)
         except json.JSONDecodeError as error:
             raise ValueError(f"not JSON Lines, which has one whole object on each line ({error.msg})") from None
         if isinstance(record, dict):
@@ -134,7 +124,7 @@ class Corpus:
         return record or ""
 
 
-def _find(source: Source, exclude: Source | None) -> list[Path]:
+def _find(source: Source) -> list[Path]:
     """The files of one file, folder or glob, in an order that is the same on every machine."""
     path = Path(source).expanduser()
     if path.is_file():
@@ -147,20 +137,18 @@ def _find(source: Source, exclude: Source | None) -> list[Path]:
     inside = [file for match in matches if match.is_dir() for file in _walk(match)]
     files = [match for match in matches if not match.is_dir()] + [f for f in inside if _TEXT_NAME.fullmatch(f.name)]
     skipped = sorted(set(inside) - set(files))
-    if exclude is not None and Path(exclude).resolve() != path.resolve():
-        out = Path(exclude).resolve()
-        files, skipped = ([file for file in some if out not in file.resolve().parents] for some in (files, skipped))
     if not files:
         others = f"; to read {_some(skipped)}, name them or use a glob" if skipped else ""
         raise FileNotFoundError(f"{source} holds no .txt, .md, .jsonl or .gz files{others}")
     if skipped:
         log.warning(f"skipping {_some(skipped)}: from a folder, only files with the names of text files are read")
-    return sorted(files)
+    return sorted(files, key=lambda file: file.parts)
 
 
 def _walk(folder: Path) -> Iterator[Path]:
+    """All but hidden files and the folders of training runs, whose logs would join the text that they are run on."""
     for path in folder.iterdir():
-        if not path.name.startswith("."):
+        if not path.name.startswith(".") and not (path / TOKEN_FILE).is_file():
             yield from _walk(path) if path.is_dir() else [path]
 
 
@@ -168,23 +156,29 @@ def _some(paths: list[Path]) -> str:
     return ", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
 
 
-def _cut(read: Callable[[int], str], text: str = "") -> Iterator[str]:
+def _cut(read: Callable[[int], str]) -> Iterator[str]:
     """One document in pieces, cut between paragraphs where it can be, or else between lines, or else between words."""
+    text = ""
     while block := read(_PIECE):
         text += block
-        if len(text) > _PIECE:
-            end = len(text.rstrip())  # the white space at the end may go on in the next block
-            cut = text.rfind("\n\n", 0, end) + 1 or text.rfind("\n", 0, end) + 1 or text.rfind(" ", 1, end) + 1
-            cut = cut - (text[cut - 1] == " ") if cut else max(end, 1)
+        end = len(text.rstrip())  # the white space at the end may go on in the next block
+        if end > _PIECE:
+            cut = next((found.end() for place in _PLACES_TO_CUT if (found := place.match(text, 0, end))), _PIECE)
             yield text[:cut]
             text = text[cut:]
     yield text.rstrip() + "\n"
 
 
-def _unwrap(paragraph: re.Match[str]) -> str:
-    """Join the lines if most run up to one margin. Verse, lists and a sentence to a line are ragged, and stay."""
-    *lines, last = paragraph[0].split("\n")
-    widths = [len(line.rstrip()) for line in lines]
-    margin = max(*widths, len(last.rstrip()))
-    wrapped = 50 <= margin <= 120 and sum(width >= 0.7 * margin for width in widths) >= 0.75 * len(widths)
-    return " ".join(line.strip() for line in [*lines, last]) if wrapped else paragraph[0]
+def _unwrap(paragraph: str) -> str:
+    """Join the lines if most run up to one margin. Verse and lists are ragged, and stay; so does a sentence a line."""
+    body = paragraph.strip("\n")
+    *lines, last = (line.rstrip() for line in body.split("\n"))
+    margin = max(map(len, [*lines, last]))
+    if not lines or not 50 <= margin <= 120:
+        return paragraph
+    full = [len(line) >= 0.7 * margin for line in lines]
+    sentences = sum(bool(_SENTENCE_END.search(line)) for line in lines)
+    if sum(full) < 0.75 * len(lines) or sentences >= max(0.75 * len(lines), 3):
+        return paragraph
+    joined = "".join(line + (" " if wrapped else "\n") for line, wrapped in zip(lines, full, strict=True))
+    return paragraph.replace(body, joined + last)

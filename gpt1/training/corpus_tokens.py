@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from gpt1.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from gpt1.training.corpus import Corpus
 
+log = logging.getLogger(__name__)
+
+TOKEN_FILE = "tokens.bin"
 _FORMAT = 1
 _HEADER = 256  # bytes
 _BATCH = 1 << 20  # characters that the cores share at a time
@@ -30,7 +34,7 @@ class TokenFile:
 
 def token_file(corpus: "Corpus", tokenizer: Tokenizer, folder: str | os.PathLike[str]) -> TokenFile:
     """The corpus's ids, from `folder`/tokens.bin, which is written first unless it is of this text and tokenizer."""
-    path = Path(folder, "tokens.bin")
+    path = Path(folder, TOKEN_FILE)
     source = hashlib.sha256((corpus.fingerprint + tokenizer.fingerprint).encode()).hexdigest()
     if tokens := _open(path, source):
         return tokens
@@ -53,7 +57,8 @@ def _open(path: Path, source: str) -> TokenFile | None:
 
 def _write(path: Path, source: str, corpus: "Corpus", tokenizer: Tokenizer) -> TokenFile:
     dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
-    digest, count = hashlib.sha256(), 0
+    digest, count, unknown = hashlib.sha256(), 0, 0
+    unknown_id = -1 if tokenizer.unknown_id is None else tokenizer.unknown_id
     with atomic.write_file(path) as scratch, open(scratch, "wb") as file:
         file.seek(_HEADER)
         for ids in _encode(corpus.texts("Tokenizing"), tokenizer):
@@ -61,6 +66,7 @@ def _write(path: Path, source: str, corpus: "Corpus", tokenizer: Tokenizer) -> T
             file.write(data)
             digest.update(data)
             count += len(ids)
+            unknown += ids.count(unknown_id)
         header = {
             "format": _FORMAT,
             "dtype": dtype,
@@ -70,6 +76,8 @@ def _write(path: Path, source: str, corpus: "Corpus", tokenizer: Tokenizer) -> T
         }
         file.seek(0)
         file.write(json.dumps(header).ljust(_HEADER - 1).encode() + b"\n")
+    if unknown > count / 100:
+        log.warning(f"{unknown / count:.0%} of the tokens are unknown: the vocabulary lacks the text's characters")
     return TokenFile(np.memmap(path, dtype, "r", _HEADER, (count,)), digest.hexdigest())
 
 

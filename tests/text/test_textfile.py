@@ -1,0 +1,115 @@
+import codecs
+import gzip
+import io
+import random
+import tarfile
+
+import pytest
+
+from gpt1.textfile import open_text
+
+TEXT = "“The calèche costs €5,” said she—twice.\n\nCAFÉ” is valid UTF-8 by accident.\n"
+
+
+def read(path, encoding=None):
+    with open_text(path, encoding) as file:
+        return file.read()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "book.txt").write_bytes(content)
+        return tmp_path / "book.txt"
+
+    return save
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding", "guess"),
+    [
+        ("", "utf-8", None),
+        *(("\ufeff", name, None) for name in ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
+        ("", "utf-16-le", "UTF-16-LE"),
+        ("", "utf-16-be", "UTF-16-BE"),
+        ("", "cp1252", "Windows-1252"),
+    ],
+)
+def test_reads_as_the_clean_file_and_reports_a_guess_once(saved, caplog, pack, line_end, mark, encoding, guess):
+    path = saved(pack((mark + TEXT.replace("\n", line_end)).encode(encoding)))
+    assert read(path) == read(path) == TEXT
+    assert [str(path) in message and guess in message for message in caplog.messages] == ([True] if guess else [])
+
+
+def test_the_guess_looks_at_the_whole_file(saved):
+    text = "plain\n" * 400_000 + "calèche"
+    assert read(saved(text.encode("latin-1"))) == text
+
+
+def test_a_character_across_two_blocks_is_not_a_fault(saved, caplog):
+    text = "a" + "é" * 600_000
+    assert read(saved(text.encode())) == text
+    assert not caplog.messages
+
+
+def test_utf8_with_a_pasted_line_keeps_both(saved, caplog):
+    assert read(saved(TEXT.encode() + b"na\xefve \x81")) == TEXT + "naïve \x81"
+    assert "2 of its bytes" in caplog.text
+
+
+@pytest.mark.parametrize("content", [b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, gzip.compress(b"")])
+def test_empty(saved, content):
+    assert read(saved(content)) == ""
+
+
+def test_a_stray_control_character_is_still_text(saved):
+    assert read(saved(b"it\x12s\x08")) == "it\x12s\x08"
+
+
+def test_a_stated_encoding_replaces_the_guess_but_not_a_mark(saved):
+    text = "Все счастливые семьи похожи друг на друга"
+    assert read(saved(text.encode("cp1251")), "cp1251") == read(saved(text.encode("utf-16")), "cp1251") == text
+    with pytest.raises(ValueError, match=r"book\.txt is not valid utf-8"):
+        read(saved(text.encode("cp1251")), "UTF8")
+    with pytest.raises(ValueError, match="'klingon' is not the name"):
+        read(saved(b"text"), "klingon")
+
+
+def tar_archive():
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        tar.addfile(tarfile.TarInfo("book.txt"))
+    return archive.getvalue()
+
+
+REFUSED = {
+    "random": (random.Random(0).randbytes(5000), "binary"),
+    "zeros": (bytes(100), "binary"),
+    "small integers": (b"\x01\x00\x02\x00" * 50, "binary"),
+    "pdf": (b"%PDF-1.7\n1 0 obj", "PDF"),
+    "epub": (b"PK\x03\x04mimetype", "zip"),
+    "tar": (tar_archive(), "tar"),
+    "cut gzip": (gzip.compress(TEXT.encode())[:-12], "damaged gzip"),
+    "cut UTF-16": (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
+    "Cyrillic": ("Все счастливые семьи похожи друг на друга".encode("cp1251"), "save it as UTF-8"),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_what_is_not_text_is_refused_by_name(saved, kind):
+    content, cause = REFUSED[kind]
+    with pytest.raises(ValueError, match=rf"book\.txt .*{cause}"):
+        read(saved(content))
+
+
+def test_a_folder_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="is a folder"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("345-8.txt", "latin-1"), ("11-0.txt", "utf-8-sig")])
+def test_real_novels(data, name, encoding):
+    path = data / "books" / name
+    assert read(path) == path.read_bytes().decode(encoding).replace("\r\n", "\n")
