@@ -1,5 +1,6 @@
 """`gpt1 predict`."""
 
+import io
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -40,6 +41,8 @@ def predict(
         if out:  # Excel reads a file as UTF-8 only if it starts with a byte order mark
             encoding = "utf-8-sig" if format == "csv" else "utf-8"
             file = stack.enter_context(stack.enter_context(atomic.write_file(out)).open("w", -1, encoding, newline=""))
+        elif isinstance(file, io.TextIOWrapper):
+            file.reconfigure(encoding="utf-8")
         predictions = predictor.predict(examples)
         write_predictions(file, format, predictor.task, examples, predictions)
     cut = sum(prediction.cut for prediction in predictions)

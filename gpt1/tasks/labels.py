@@ -1,6 +1,7 @@
 """Labels as people type them, turned into one name for each class or choice, or into numbers."""
 
 import dataclasses
+import logging
 import math
 import re
 from collections import Counter
@@ -9,7 +10,9 @@ from string import ascii_uppercase
 
 from gpt1.tasks.task import Example, Task, plain
 
-_MISSING = {"-", "?", "na", "n/a", "#n/a", "nan", "null"}
+log = logging.getLogger(__name__)
+
+_MISSING = re.compile(r"[-?]|n/?a|nan|null|#n/a|#[a-z/0]+[!?]")  # the last are a spreadsheet's errors
 _WHOLE = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2})?")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
@@ -21,7 +24,7 @@ def settle_labels(task: Task, examples: Sequence[Example]) -> tuple[Task, list[E
     for example, cell in zip(examples, cells, strict=True):
         if not cell:
             raise ValueError(f"{example.source}: {task.label!r} is empty")
-        if not task.labels and plain(cell) in _MISSING:
+        if not task.labels and _MISSING.fullmatch(plain(cell)):
             hint = "" if task.regression else "; if it is a class, name all the classes with --labels"
             raise ValueError(f"{example.source}: {task.label!r} is {cell!r}, which looks like a missing value{hint}")
     values: Sequence[str | float]
@@ -68,6 +71,10 @@ def _class_names(task: Task, examples: Sequence[Example], cells: list[str]) -> t
             f"{examples[0].source}: {task.label!r} has {len(names)} values in {len(cells)} rows, such as "
             f"{cells[0][:40]!r}; pass --regression if they are scores, or name them with --labels if they are classes"
         )
+    keys = [_key(cell) for cell in cells]
+    if len(cells) >= 20 and (lone := [key for key, count in Counter(keys).items() if count == 1]):
+        first = examples[keys.index(lone[0])]
+        log.warning("%s: no other row has the label %r; it is kept as a class of its own", first.source, first.label)
     return tuple(names[key] for key in sorted(names, key=lambda key: (int(key) if _WHOLE.fullmatch(key) else 0, key)))
 
 

@@ -13,7 +13,6 @@ from gpt1.tasks.task import plain
 from gpt1.textfile import open_text
 
 log = logging.getLogger(__name__)
-csv.field_size_limit(2**31 - 1)  # the default refuses a text of 131,073 characters
 
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50  # lines
@@ -74,6 +73,7 @@ def _json_rows(path: Path, text: str, columns: Columns) -> Iterator[tuple[int, d
 
 
 def _table_rows(path: Path, lines: list[str], columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
+    csv.field_size_limit(2**31 - 1)  # the default refuses a text of 131,073 characters
     start, separator, header = _find_header(path, lines, columns)
     places = columns.find(header, f"{path}, line {max(start, 1)}")
     if titles := sum(bool(line.strip(_SEPARATORS + " \n")) for line in lines[: max(start - 1, 0)]):
@@ -82,21 +82,20 @@ def _table_rows(path: Path, lines: list[str], columns: Columns) -> Iterator[tupl
     rows = list(_split(path, lines, start, separator, verbatim))
 
     # A spreadsheet may add empty columns, but to every row alike. In one row alone they betray a stray separator.
-    named = max(i for i, name in enumerate(header) if name.strip()) + 1
-    usual = Counter(len(cells) for _, cells in rows).most_common(1)
-    width = usual[0][0] if usual and usual[0][0] >= named and (len(header) > named or len(rows) > 2) else len(header)
-    shortest = max(places[column] for column in columns.required) + 2
+    named = max((i + 1 for i, name in enumerate(header) if name.strip()), default=0)
+    widths = Counter(len(cells) for _, cells in rows if len(cells) >= named and not "".join(cells[named:]).strip())
+    width = max(widths, key=widths.__getitem__, default=named)
+    texts_end = max(places[column] for column in columns.required) + 1
+    ragged = columns.ragged and texts_end < named and named - 1 in places.values()
     for line, cells in rows:
-        if cells[0] and cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:] and named > 1:
+        if named > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
             log.warning("%s, line %d: skipped a repeat of the header", path, line)
             continue
-        if columns.ragged and len(cells) >= shortest and len(header) - 1 in places.values():
-            cells = [*cells[:-1], *[""] * len(header)][: len(header) - 1] + cells[-1:]
-        elif len(cells) != width or "".join(cells[len(header) :]).strip():
-            hint = f"; a text that holds {separator!r} needs quotes around it" if len(cells) > len(header) else ""
-            raise ValueError(f"{path}, line {line}: the row has {len(cells)} cells and the header {len(header)}{hint}")
-        elif "".join(cells[named:]).strip():
-            raise ValueError(f"{path}, line {line}: {_some(cells[named:])} is in a column that has no name")
+        if ragged and len(cells) > texts_end and cells[-1]:
+            cells = [*cells[:-1], *[""] * named][: named - 1] + cells[-1:]
+        elif len(cells) != width or "".join(cells[named:]).strip():
+            hint = f"; a text that holds {separator!r} needs quotes around it" if len(cells) > named else ""
+            raise ValueError(f"{path}, line {line}: the row has {len(cells)} cell(s) for {named} named columns{hint}")
         yield line, {column: cells[place] for column, place in places.items()}
 
 
@@ -115,7 +114,7 @@ def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, s
         return len(set(map(_key, wanted)) & set(map(_key, names)))
 
     best = max(candidates, key=lambda found: (count(columns.required, found[2]), count(columns.optional, found[2])))
-    if count(columns.required, best[2]):
+    if count(columns.required, best[2]) >= (len(columns.required) if columns.default_header else 1):
         return best
     if columns.default_header:
         size = len(columns.default_header)
