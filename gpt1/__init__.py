@@ -1,9 +1,10 @@
 """GPT-1 on fused Triton kernels."""
 
 from gpt1.config import Config
+from gpt1.hf import fuse
 from gpt1.model import GPT
 from gpt1.tokenizer import Tokenizer
 from gpt1.training.graph import GraphedStep
 from gpt1.training.optimizer import AdamW
 
-__all__ = ["GPT", "AdamW", "Config", "GraphedStep", "Tokenizer"]
+__all__ = ["GPT", "AdamW", "Config", "GraphedStep", "Tokenizer", "fuse"]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -62,8 +62,13 @@ class KVCache:
         return F.scaled_dot_product_attention(qkv[0], keys, values, self._visible).transpose(1, 2)
 
 
-@torch.no_grad()
-def generate(
+def generate(model: "GPT", input_ids: Tensor, attention_mask: Tensor | None = None, **settings: Any) -> Tensor:
+    """The prompts, [B, T], with the new tokens after them. The settings are those of `stream`."""
+    steps = stream(model, input_ids, attention_mask, **settings)
+    return torch.column_stack([input_ids, *steps])
+
+
+def stream(
     model: "GPT",
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
@@ -76,45 +81,45 @@ def generate(
     seed: int | None = None,
     eos_token_id: int | None = None,
     pad_token_id: int | None = None,
-    on_token: Callable[[Tensor], object] | None = None,
     cuda_graph: bool = True,
-) -> Tensor:
-    """The prompts, [B, T], with up to `max_new_tokens` more columns. Dropout is off throughout.
+) -> Iterator[Tensor]:
+    """Each step's new ids, [B], as soon as they are chosen. Dropout is off, whatever the model's mode.
 
     A `seed` leaves PyTorch's own generator alone. A row that reaches `eos_token_id` goes on with `pad_token_id`, or
-    else with that token, until all have. `on_token` gets each step's ids, [B], as soon as they are chosen.
+    else with that token, until all have.
     """
     _check_settings(max_new_tokens, temperature, top_k, top_p, seed)
     prompts, mask = _left_padded(model, input_ids, attention_mask, max_new_tokens)
     device = prompts.device
     generator = None if seed is None else torch.Generator(device).manual_seed(seed)
     cache = KVCache(len(prompts), prompts.shape[1] + max_new_tokens, device)
+    training = [module for module in model.modules() if module.training]
 
     def forward(ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        return model(ids, mask, cache=cache, logits_to_keep=1).logits[:, 0]
+        with torch.no_grad(), _evaluating(training):
+            return model(ids, mask, cache=cache, logits_to_keep=1).logits[:, 0]
 
-    # Hooks on a block, such as fully_shard's, run on the host, where a replay would skip them.
-    capture = cuda_graph and prompts.is_cuda and max_new_tokens >= _FEWEST_STEPS_TO_CAPTURE
-    step = _graphed(forward) if capture and is_plain(*model.transformer.h) else forward
-    columns = [input_ids]
-    ended = torch.zeros(len(prompts), dtype=torch.bool, device=device)
-    with _evaluating(model):
-        for index in range(max_new_tokens):
-            logits = step(columns[-1]) if index else forward(prompts, mask)
-            if do_sample and temperature > 0:
-                weights = sampling_weights(logits, temperature, top_k, top_p)
-                token = torch.multinomial(weights, 1, generator=generator)[:, 0]
-            else:
-                token = logits.argmax(-1)
-            if eos_token_id is not None:
-                token = token.masked_fill(ended, eos_token_id if pad_token_id is None else pad_token_id)
-                ended |= token == eos_token_id
-            columns.append(token[:, None])
-            if on_token is not None:
-                on_token(token)
-            if eos_token_id is not None and ended.all():
-                break
-    return torch.cat(columns, dim=1)
+    def choose(logits: Tensor) -> Tensor:
+        if not do_sample or temperature == 0:
+            return logits.argmax(-1)
+        return torch.multinomial(sampling_weights(logits, temperature, top_k, top_p), 1, generator=generator)[:, 0]
+
+    def steps() -> Iterator[Tensor]:  # apart, so that bad settings fail at the call and not at the first token
+        # Hooks on a block, such as fully_shard's, run on the host, where a replay would skip them.
+        capture = cuda_graph and prompts.is_cuda and max_new_tokens >= _FEWEST_STEPS_TO_CAPTURE
+        decode = _graphed(forward) if capture and is_plain(*model.transformer.h) else forward
+        ended, token = torch.zeros(len(prompts), dtype=torch.bool, device=device), None
+        for _ in range(max_new_tokens):
+            token = choose(forward(prompts, mask) if token is None else decode(token[:, None]))
+            if eos_token_id is None:
+                yield token
+                continue
+            yield token.masked_fill(ended, eos_token_id if pad_token_id is None else pad_token_id)
+            ended |= token == eos_token_id
+            if ended.all():
+                return
+
+    return steps()
 
 
 def sampling_weights(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
@@ -164,10 +169,10 @@ def _left_padded(model: "GPT", ids: Tensor, mask: Tensor | None, max_new_tokens:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
+def _evaluating(training: list[nn.Module]) -> Iterator[None]:
     try:
+        for module in training:
+            module.training = False
         yield
     finally:
         for module in training:

@@ -47,10 +47,7 @@ def read_inputs(
     def flat(name: str, tensor: Tensor | None, shared: bool = False) -> Tensor | None:
         if tensor is None:
             return None
-        if _tensor(name, tensor).shape == (
-            rows,
-            length,
-        ):  # as it mostly is; and how transformers takes a [B, C, T] mask
+        if _tensor(name, tensor).shape == (rows, length):  # also how transformers takes a [B, C, T] input's mask
             return tensor
         if shared and tensor.shape[-1:] == (length,) and tensor.numel() == length:
             return tensor.reshape(1, length).expand(rows, length)
@@ -90,10 +87,10 @@ def next_token_targets(labels: Tensor, shape: torch.Size, document_ids: Tensor |
 
     Shifting the labels, not the hidden states, saves a copy of the latter in each direction.
     """
-    if _tensor("labels", labels).shape != shape:
+    if _tensor("labels", labels).shape not in (shape, (shape[:-1].numel(), shape[-1])):
         raise ValueError(f"labels has shape {list(labels.shape)}; it must match the input's {list(shape)}")
     targets = F.pad(labels, (0, 1), value=IGNORE)[..., 1:]
     if document_ids is not None:
-        document_ids = document_ids.reshape(shape)
+        document_ids = document_ids.reshape(labels.shape)
         targets = targets.masked_fill(document_ids != document_ids.roll(-1, -1), IGNORE)
     return targets

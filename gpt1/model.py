@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gpt1 import checkpoint
 from gpt1.block import Block, Cache, Context, drop_rate, op_set, run_as_one_op
 from gpt1.config import Config
-from gpt1.generate import KVCache, generate
+from gpt1.generate import KVCache, generate, stream
 from gpt1.inputs import IGNORE, Inputs, next_token_targets, read_inputs
 from gpt1.plain import is_plain
 from gpt1_kernels.runtime.checks import check_ids
@@ -214,6 +214,7 @@ class GPT(nn.Module):
         return Output(loss, logits, states, attentions)
 
     generate = generate
+    stream = stream
 
     @classmethod
     def from_pretrained(cls, folder_or_hub_name: str | os.PathLike[str], *, fused: bool = True, **config: Any) -> "GPT":

@@ -5,12 +5,14 @@ import sys
 
 import typer
 
+from gpt1.cli.generate import generate
 from gpt1.cli.perplexity import perplexity
 from gpt1.cli.pretrain import pretrain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(pretrain)
 app.command()(perplexity)
+app.command()(generate)
 
 
 @app.callback()
