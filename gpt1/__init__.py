@@ -1,5 +1,6 @@
 """GPT-1 on fused Triton kernels."""
 
+from gpt1 import tasks
 from gpt1.config import Config
 from gpt1.hf import fuse
 from gpt1.model import GPT
@@ -7,4 +8,4 @@ from gpt1.tokenizer import Tokenizer
 from gpt1.training.graph import GraphedStep
 from gpt1.training.optimizer import AdamW
 
-__all__ = ["GPT", "AdamW", "Config", "GraphedStep", "Tokenizer", "fuse"]
+__all__ = ["GPT", "AdamW", "Config", "GraphedStep", "Tokenizer", "fuse", "tasks"]

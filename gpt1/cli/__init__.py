@@ -5,13 +5,19 @@ import sys
 
 import typer
 
+from gpt1.cli.evaluate import evaluate
+from gpt1.cli.finetune import finetune
 from gpt1.cli.generate import generate
 from gpt1.cli.perplexity import perplexity
+from gpt1.cli.predict import predict
 from gpt1.cli.pretrain import pretrain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(pretrain)
 app.command()(perplexity)
+app.command()(finetune)
+app.command()(evaluate)
+app.command()(predict)
 app.command()(generate)
 
 
