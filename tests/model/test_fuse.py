@@ -1,0 +1,224 @@
+import copy
+import inspect
+import json
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import gpt1
+import gpt1_kernels
+from tests.model.support import (
+    CLASSES,
+    VOCAB,
+    assert_agrees,
+    fused_copy,
+    gradients,
+    padded_batch,
+    scramble,
+    tiny_gpt,
+    tiny_stock,
+    tokens,
+)
+
+transformers = pytest.importorskip("transformers")
+
+
+def loss_and_gradients(batch):
+    def measure(model):
+        loss = model(**batch).loss
+        return {"loss": loss} | gradients(model, loss)
+
+    return measure
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_changes_that_one_instance_and_keeps_its_parameters(name):
+    model, other = tiny_stock(name), tiny_stock(name)
+    before = model.state_dict(keep_vars=True)
+    assert gpt1.fuse(gpt1.fuse(model)) is model
+    after = model.state_dict(keep_vars=True)
+    assert list(after) == list(before) and all(after[key] is before[key] for key in before)
+    assert type(model).__name__ == name and type(model) is not type(other) and isinstance(model, type(other))
+    assert not any(type(module).__module__.startswith("gpt1") for module in other.modules())
+    ours, theirs = (list(inspect.signature(each.forward).parameters) for each in (model, other))
+    assert [argument for argument in ours if argument != "return_logits"] == theirs
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_runs_on_the_fused_ops(name, monkeypatch):
+    calls, attention = [], gpt1_kernels.causal_attention
+    monkeypatch.setattr(gpt1_kernels, "causal_attention", lambda *a, **k: calls.append(1) or attention(*a, **k))
+    gpt1.fuse(nn.Sequential(tiny_stock(name)))(tokens(2, 5))
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("model", [nn.Linear(2, 2), "openai-gpt"])
+def test_refuses_other_models(model):
+    with pytest.raises(TypeError, match=f"OpenAIGPTModel; {type(model).__name__} holds none"):
+        gpt1.fuse(model)
+
+
+@pytest.mark.parametrize("name", CLASSES[1:3])
+def test_training_builds_no_logits_unless_asked(name):
+    stock, ids = tiny_stock(name), tokens(2, 5)
+    model, expected = fused_copy(stock), stock(ids, labels=ids, output_hidden_states=True)
+    out = model(ids, labels=ids, output_hidden_states=True)
+    assert out.logits is None and out[1] is None and list(out) == list(expected)
+    as_tuple = model(ids, labels=ids, output_hidden_states=True, return_dict=False)
+    assert type(as_tuple) is tuple and as_tuple[1] is None and len(as_tuple) == len(expected)
+    assert_close(model(ids, labels=ids, return_logits=True).logits, expected.logits)
+    assert_close(model(ids).logits, expected.logits)
+    assert_close(model.eval()(ids, labels=ids).logits, expected.logits)
+    assert_close(gpt1.fuse(model, return_logits=True).train()(ids, labels=ids).logits, expected.logits)
+
+
+def test_keeps_other_losses():
+    stock, ids = tiny_stock(), tokens(2, 5)
+    for more in ({"shift_labels": tokens(2, 5)}, {"ignore_index": int(ids[0, 2])}):
+        assert_agrees(loss_and_gradients({"input_ids": ids, "labels": ids} | more), fused_copy(stock), stock)
+    stock.loss_function = lambda logits, **_: logits.square().mean()
+    assert_agrees(loss_and_gradients({"input_ids": ids, "labels": ids}), fused_copy(stock), stock)
+
+
+def test_an_untied_head():
+    stock = tiny_stock(tie_word_embeddings=False)
+    assert_agrees(loss_and_gradients(padded_batch()), fused_copy(stock), stock)
+
+
+@pytest.mark.parametrize("part", ["", "attn", "attn.c_attn", "attn.resid_dropout", "ln_1", "mlp", "mlp.dropout"])
+def test_hooks_see_and_change_what_they_did(part, backend, device):
+    if backend == "triton" and part not in ("", "ln_1"):
+        pytest.skip("the same path as on the PyTorch backend, or as ln_1's")
+    stock, ids = tiny_stock(n_layer=1).to(device), tokens(2, 5, device=device)
+    models = [stock, fused_copy(stock)]
+    for model in models:
+        model.transformer.h[0].get_submodule(part).register_forward_hook(
+            lambda module, args, out: [out[0].sin()] if part in ("", "attn") else out.sin()
+        )
+    assert_agrees(lambda model: {"logits": model(ids).logits}, models[1], stock)
+
+
+def test_a_replaced_part_is_kept_and_reported():
+    stock = tiny_stock()
+    stock.transformer.h[1].mlp.act = nn.Tanh()
+    with pytest.warns(UserWarning, match="transformers' own code"):
+        model = fused_copy(stock)
+    assert_agrees(loss_and_gradients(padded_batch()), model, stock)
+
+
+@pytest.mark.parametrize(("fuse_first", "targets"), [(True, ["c_attn", "c_proj"]), (False, ["c_fc", "lm_head"])])
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_lora(fuse_first, targets, backend, device):
+    peft = pytest.importorskip("peft")
+    stock = tiny_stock(n_layer=1).to(device)
+
+    def adapt(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=2, target_modules=targets, fan_in_fan_out=True, task_type="CAUSAL_LM")
+        return scramble(peft.get_peft_model(model, config))
+
+    model = adapt(fused_copy(stock)) if fuse_first else gpt1.fuse(adapt(copy.deepcopy(stock)))
+    assert_agrees(loss_and_gradients(padded_batch(device)), model, adapt(stock))
+
+
+def test_resize_token_embeddings():
+    stock = tiny_stock()
+    model, ids = fused_copy(stock), torch.tensor([[3, VOCAB + 2, VOCAB, 5]])
+    for each in (stock, model):
+        torch.manual_seed(1)
+        each.resize_token_embeddings(VOCAB + 3)
+    assert_agrees(loss_and_gradients({"input_ids": ids, "labels": ids}), model, stock)
+
+
+def test_gradient_checkpointing():
+    stock, calls = tiny_stock(), []
+    model = fused_copy(stock)
+    model.gradient_checkpointing_enable()
+    model.transformer.h[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    assert_agrees(loss_and_gradients(padded_batch()), model, stock)
+    assert len(calls) == 2
+
+
+def test_beam_search():
+    stock, ids = tiny_stock().eval(), tokens(2, 4)
+    settings = {"max_new_tokens": 5, "num_beams": 3}
+    assert torch.equal(fused_copy(stock).generate(ids, **settings), stock.generate(ids, **settings))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("make", [lambda: gpt1.fuse(tiny_stock()), tiny_gpt])
+def test_a_copy_uses_its_own_weights(make, clone):
+    model, ids = make(), tokens(2, 5)
+    expected, twin = model(ids, labels=ids).loss, clone(model)
+    scramble(model)
+    out = twin(ids, labels=ids)
+    assert out.logits is None and out.loss == expected != model(ids, labels=ids).loss
+    assert twin.lm_head.weight is twin.transformer.tokens_embed.weight
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_saves_the_same_files(name, tmp_path):
+    stock = tiny_stock(name)
+    fused_copy(stock).save_pretrained(tmp_path / "fused")
+    stock.save_pretrained(tmp_path / "stock")
+    fused, plain = ({f.name: f.read_bytes() for f in (tmp_path / each).iterdir()} for each in ("fused", "stock"))
+    assert fused == plain
+    assert json.loads(fused["config.json"])["architectures"] == [name]
+
+
+def test_trainer_with_accumulation_and_metrics(tmp_path):
+    pytest.importorskip("accelerate")
+    stock, rows = tiny_stock(), []
+    for masked in range(8):  # unequal label counts, which a mean of means would weigh wrongly
+        ids = tokens(10)
+        rows.append({"input_ids": ids, "labels": ids.masked_fill(torch.arange(10) < masked, -100)})
+
+    def train(model, batch, accumulate):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=batch,
+            gradient_accumulation_steps=accumulate,
+            max_steps=2,
+            optim="sgd",
+            learning_rate=0.1,
+            use_cpu=True,
+            save_strategy="no",
+            report_to="none",
+        )
+        trainer = transformers.Trainer(
+            model,
+            arguments,
+            train_dataset=rows,
+            compute_metrics=lambda out: {"logits": torch.from_numpy(out.predictions).tolist()},
+        )
+        trainer.train()
+        return torch.tensor(trainer.evaluate(rows)["eval_logits"])
+
+    model, before = fused_copy(stock), stock.lm_head.weight.clone()
+    logits = train(model, batch=2, accumulate=4)
+    assert logits.shape == (8, 10, VOCAB)
+    assert_close(logits, train(stock, batch=8, accumulate=1))
+    assert_close(model.state_dict(), stock.state_dict())
+    assert not torch.allclose(model.lm_head.weight, before)
+
+
+def test_compiles_as_one_graph():
+    stock, batch = tiny_stock(n_layer=1), padded_batch()
+    model = fused_copy(stock)
+    model.compile(fullgraph=True, backend="eager")
+    assert_agrees(loss_and_gradients(batch), model, stock)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_data_parallel(kernels):
+    stock, ids = tiny_stock().cuda(), tokens(4, 8, device="cuda")
+
+    def measure(model):
+        loss = nn.DataParallel(model, [0, 1])(ids, labels=ids).loss.mean()
+        return {"loss": loss} | gradients(model, loss)
+
+    assert_agrees(measure, fused_copy(stock), stock)
