@@ -1,10 +1,8 @@
 """A body of text, read as a stream of small pieces, and its token file."""
 
-import glob
 import hashlib
 import io
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,35 +14,38 @@ from rich.console import Console
 from rich.progress import Progress
 
 from gpt1.textfile import open_text
-from gpt1.training.corpus_tokens import TOKEN_FILE, TokenFile, token_file
+from gpt1.training.corpus_files import Source, find_files, name_some
+from gpt1.training.corpus_tokens import TokenFile, token_file
 
 __all__ = ["Corpus", "TokenFile", "token_file"]
 
-log = logging.getLogger(__name__)
-
 _PIECE = 1 << 14  # characters
 _JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.gz)?", re.IGNORECASE)
-_TEXT_NAME = re.compile(r"[^.]+|.*\.(txt|text|md|rst|jsonl|ndjson)|.*(?<!\.tar)\.gz", re.IGNORECASE)
 _BLANK_LINE = re.compile(r"(\n[^\S\n]*\n)")
 _PLACES_TO_CUT = [re.compile(up_to, re.DOTALL) for up_to in (r".*\n[^\S\n]*\n", r".*\n", r".*\S(?=\s)")]
 _SENTENCE_END = re.compile(r"[.!?][\"'’”)]*$")
-
-Source = str | os.PathLike[str]
 
 
 class Corpus:
     """Files, folders and globs of plain text or JSON Lines, gzipped or not. A file or a record is a document.
 
     `field` holds a record's text. `unwrap` joins the lines of hard-wrapped paragraphs. `encoding` replaces the guess.
+    `exclude` is a folder that is being written to: it is read only through a source that lies inside it.
     """
 
     def __init__(
-        self, paths: Source | Iterable[Source], *, field: str = "text", unwrap: bool = True, encoding: str | None = None
+        self,
+        paths: Source | Iterable[Source],
+        *,
+        field: str = "text",
+        unwrap: bool = True,
+        encoding: str | None = None,
+        exclude: Source | None = None,
     ):
         self.field, self.unwrap, self.encoding = field, unwrap, encoding
         self._text = ""
         sources = [paths] if isinstance(paths, str | os.PathLike) else paths
-        found = [path for source in sources for path in _find(source)]
+        found = [path for source in sources for path in find_files(source, exclude)]
         self.files = list({path.resolve(): path for path in found}.values())  # a file named twice counts once
 
     @classmethod
@@ -64,7 +65,7 @@ class Corpus:
                 empty = False
                 yield "".join(map(_unwrap, _BLANK_LINE.split(piece))) if self.unwrap else piece
         if empty:
-            raise ValueError(f"there is no text in {_some(self.files) or 'the corpus'}")
+            raise ValueError(f"there is no text in {name_some(self.files) or 'the corpus'}")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -122,38 +123,6 @@ class Corpus:
         if record is not None and not isinstance(record, str):
             raise ValueError(f"expected an object with a string in {self.field!r}, not a {type(record).__name__}")
         return record or ""
-
-
-def _find(source: Source) -> list[Path]:
-    """The files of one file, folder or glob, in an order that is the same on every machine."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        return [path]
-    if path.exists() and not path.is_dir():
-        raise ValueError(f"{path} is a pipe or a device; a corpus is read more than once, so save it to a file")
-    matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-    if not matches:
-        raise FileNotFoundError(f"{source}: no such file or folder")
-    inside = [file for match in matches if match.is_dir() for file in _walk(match)]
-    files = [match for match in matches if not match.is_dir()] + [f for f in inside if _TEXT_NAME.fullmatch(f.name)]
-    skipped = sorted(set(inside) - set(files))
-    if not files:
-        others = f"; to read {_some(skipped)}, name them or use a glob" if skipped else ""
-        raise FileNotFoundError(f"{source} holds no .txt, .md, .jsonl or .gz files{others}")
-    if skipped:
-        log.warning(f"skipping {_some(skipped)}: from a folder, only files with the names of text files are read")
-    return sorted(files, key=lambda file: file.parts)
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """All but hidden files and the folders of training runs, whose logs would join the text that they are run on."""
-    for path in folder.iterdir():
-        if not path.name.startswith(".") and not (path / TOKEN_FILE).is_file():
-            yield from _walk(path) if path.is_dir() else [path]
-
-
-def _some(paths: list[Path]) -> str:
-    return ", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
 
 
 def _cut(read: Callable[[int], str]) -> Iterator[str]:

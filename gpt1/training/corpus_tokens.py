@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-TOKEN_FILE = "tokens.bin"
+_NAME = "tokens.bin"
 _FORMAT = 1
 _HEADER = 256  # bytes
 _BATCH = 1 << 20  # characters that the cores share at a time
@@ -34,7 +34,7 @@ class TokenFile:
 
 def token_file(corpus: "Corpus", tokenizer: Tokenizer, folder: str | os.PathLike[str]) -> TokenFile:
     """The corpus's ids, from `folder`/tokens.bin, which is written first unless it is of this text and tokenizer."""
-    path = Path(folder, TOKEN_FILE)
+    path = Path(folder, _NAME)
     source = hashlib.sha256((corpus.fingerprint + tokenizer.fingerprint).encode()).hexdigest()
     if tokens := _open(path, source):
         return tokens

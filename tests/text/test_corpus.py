@@ -106,10 +106,29 @@ def test_wrapped_text_without_blank_lines_keeps_its_paragraphs():
 
 def test_folders_and_globs(tmp_path, caplog):
     books = {"b.txt": "b", "a/wiki_00": "a", "c [1].md": "c", "cover.jpg": b"\xff\xd8", ".git/HEAD": "hidden"}
-    write(tmp_path, {**books, "run/tokens.bin": "", "run/metrics.jsonl": '{"step": 1}'})
+    write(tmp_path, {**books, "run/checkpoint.safetensors": "", "run/metrics.jsonl": '{"step": 1}'})
     assert read(tmp_path) == "a\nb\nc\n"
-    assert len(caplog.messages) == 1 and "cover.jpg" in caplog.text
+    assert len(caplog.messages) == 1 and "cover.jpg" in caplog.text and "run" in caplog.text
     assert read(tmp_path / "c [1].md", tmp_path / "**/*.txt", tmp_path / "a*", tmp_path / "b.txt") == "c\nb\na\n"
+
+
+@pytest.mark.parametrize("source", ["", "*", "**", "**/*.jsonl"])
+def test_the_excluded_folder_is_read_only_from_inside(tmp_path, source):
+    write(tmp_path, {"a.jsonl": '"book"', "out/b.jsonl": '"log"'})
+    assert read(tmp_path / source, exclude=tmp_path / "out") == "book\n"
+    assert read(tmp_path / "out" / source, exclude=tmp_path / "out") == "log\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="makes links and a pipe")
+def test_links_are_followed_once_and_a_pipe_is_never_opened(tmp_path):
+    write(tmp_path, {"books/a.txt": "a", "elsewhere/b.txt": "b"})
+    (tmp_path / "books/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "books/loop").symlink_to(tmp_path / "books")
+    assert read(tmp_path / "books") == "a\nb\n"
+    os.mkfifo(tmp_path / "books/pipe")
+    for source in ["books/pipe", "books/p*", "books"]:
+        with pytest.raises(ValueError, match="pipe is a pipe"):
+            Corpus(tmp_path / source)
 
 
 def test_options(tmp_path):
