@@ -1,0 +1,1 @@
+"""Benchmarks: `pytest bench/ --benchmark-only`. See docs/performance.md."""

@@ -1,0 +1,95 @@
+"""Wall time, kernel time and peak memory of one contender."""
+
+import gc
+import time
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import pytest
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from bench.rivals import Unavailable
+from bench.workload import Workload
+
+Call = Callable[[], Any]
+WARMUP_CALLS = 3  # they compile and tune; a CUDA graph is captured by the call after them
+_PROFILED_CALLS = 2
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+
+
+def clock() -> float:
+    """The time once the GPU has caught up. Only a round's two ends wait, so the host runs ahead as in training."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def measure(benchmark: Any, build: Callable[[], Call], workload: Workload, calls: int) -> None:
+    """Time what `build` returns, in rounds of `calls`. What is missing or does not fit is skipped, with the reason."""
+    try:
+        return _measure(benchmark, build, workload, calls)
+    except Unavailable as error:
+        reason = str(error)
+    except RuntimeError as error:  # torch.compile wraps an OutOfMemoryError in types of its own
+        if not any(words in str(error) for words in _NO_MEMORY):
+            raise
+        reason = "out of memory"
+    pytest.skip(reason)  # out here, so that no traceback keeps the contender's tensors alive
+
+
+def _measure(benchmark: Any, build: Callable[[], Call], workload: Workload, calls: int) -> None:
+    gc.collect()
+    torch.manual_seed(0)
+    warm_up = _warm_up_on_cpu if workload.device.type == "cpu" else _warm_up_on_gpu
+    call, benchmark.extra_info["peak_memory_bytes"] = warm_up(build, 0 if workload.brief else WARMUP_CALLS)
+    if workload.brief:
+        benchmark.pedantic(call, rounds=3)
+        return
+    # The profiler can slow a process's launches from its first use on. Profiling first treats every row alike.
+    kernels = kernel_profile(call, workload.device)
+    benchmark.extra_info.update(kernels=kernels, kernel_seconds=sum(kernel["seconds"] for kernel in kernels) or None)
+    benchmark.pedantic(call, rounds=5, iterations=calls, warmup_rounds=1)
+
+
+def _warm_up_on_gpu(build: Callable[[], Call], calls: int) -> tuple[Call, int]:
+    """The peak is that of one more call, weights included. A graph allocates in that call, and never again."""
+    torch.cuda.empty_cache()
+    others = torch.cuda.memory_allocated()
+    call = build()
+    for _ in range(calls):
+        call()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return call, torch.cuda.max_memory_allocated() - others
+
+
+def _warm_up_on_cpu(build: Callable[[], Call], calls: int) -> tuple[Call, int]:
+    """The CPU's allocator keeps no statistics, but it tells the profiler of every allocation and release."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+        call = build()
+        for _ in range(calls + 1):
+            call()
+    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return call, max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+
+
+def kernel_profile(call: Call, device: torch.device) -> list[dict[str, Any]]:
+    """Each kernel's launches and time in one call, longest first. On a CPU, PyTorch's ops stand for the kernels."""
+    kind = device.type.upper()
+    with profile(activities={ProfilerActivity.CPU, getattr(ProfilerActivity, kind)}, acc_events=True) as profiler:
+        for _ in range(_PROFILED_CALLS):
+            call()
+        clock()
+    kernels = [
+        {
+            "name": event.key,
+            "launches": event.count / _PROFILED_CALLS,
+            "seconds": (event.self_device_time_total or event.self_cpu_time_total) / _PROFILED_CALLS / 1e6,
+        }
+        for event in profiler.key_averages()
+        if event.device_type == getattr(DeviceType, kind) and not event.is_user_annotation
+    ]
+    return sorted(kernels, key=lambda kernel: -kernel["seconds"])
