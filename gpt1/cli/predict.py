@@ -13,6 +13,8 @@ from gpt1.cli.evaluate import Data, Device, Model, Precision, TaskName, Threshol
 from gpt1.tasks.output import FORMATS, write_predictions
 from gpt1.tasks.reading import find_files
 
+_ERRORS = "backslashreplace"  # JSON can hold half of a character, which UTF-8 cannot
+
 
 def predict(
     model: Model,
@@ -40,9 +42,10 @@ def predict(
         file: TextIO = sys.stdout
         if out:  # Excel reads a file as UTF-8 only if it starts with a byte order mark
             encoding = "utf-8-sig" if format == "csv" else "utf-8"
-            file = stack.enter_context(stack.enter_context(atomic.write_file(out)).open("w", -1, encoding, newline=""))
+            path = stack.enter_context(atomic.write_file(out))
+            file = stack.enter_context(path.open("w", encoding=encoding, errors=_ERRORS, newline=""))
         elif isinstance(file, io.TextIOWrapper):
-            file.reconfigure(encoding="utf-8")
+            file.reconfigure(encoding="utf-8", errors=_ERRORS)
         predictions = predictor.predict(examples)
         write_predictions(file, format, predictor.task, examples, predictions)
     cut = sum(prediction.cut for prediction in predictions)

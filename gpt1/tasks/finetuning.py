@@ -9,25 +9,25 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 from gpt1 import atomic
-from gpt1.checkpoint import resolve
 from gpt1.model import GPT
 from gpt1.tasks.catalog import find_task
 from gpt1.tasks.job import TaskJob, score_together
-from gpt1.tasks.predictor import Predictor, read_description, with_head
+from gpt1.tasks.predictor import Predictor, read_description
 from gpt1.tasks.scoring import score_table
 from gpt1.tasks.settings import Settings
 from gpt1.tasks.splits import Data, Splits, read_splits
 from gpt1.tasks.task import Task
-from gpt1.tasks.transform import Encoded, Specials
-from gpt1.tokenizer import Tokenizer
+from gpt1.tasks.transform import Encoded
+from gpt1.tasks.untrained import untrained
 from gpt1.training import presets
 from gpt1.training.hardware import choose_dtype, rows_that_fit
 from gpt1.training.loop import Options, Run, open_run, train
+from gpt1.training.presets import Preset
 
 RESULTS_FORMAT = 1
+_MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
 
 
 def finetune(
@@ -49,38 +49,21 @@ def finetune(
     `data` is a folder of splits, one file, or examples. Other keywords are fields of `Settings`. Calling this again
     continues an interrupted run.
     """
-    if (model is None) == (preset is None):
-        raise ValueError("pass either --model, the weights to start from, or --preset, to start from scratch")
-    chosen, scratch = Settings(**settings), None if preset is None else presets.preset(preset)
+    chosen, source = Settings(**settings), _source(model, preset)
     options = Options(micro_batch_size, save_minutes=save_minutes, tensorboard=tensorboard)
     splits = _sample(read_splits(find_task(task), data, dev), chosen)
-    task, recipe = splits.task, chosen.recipe(len(splits.train), scratch and scratch.lr)
-    torch.manual_seed(chosen.seed)
-    start = None if model is None else _load(model)
-    positions = (start[0].config if start else scratch.config).n_positions
-    if (context := chosen.context or positions) > positions and start:
-        raise ValueError(f"context is {context}; the model has {positions} positions")
+    task, recipe = splits.task, chosen.recipe(len(splits.train), source.lr if isinstance(source, Preset) else None)
+    predictor = untrained(splits, chosen, source)
+    encoded, scored = predictor.encode(splits.train), splits.dev | splits.test
+    for examples in scored.values():  # a choice that does not fit should stop the run now, not after an epoch
+        predictor.encode(examples)
 
     with open_run(out, device) as run:
-        source = preset or "weights " + _digest([start[0].transformer.positions_embed.weight.tolist()])
-        examples = (example[:3] for part in (splits.train, *splits.dev.values()) for example in part)
-        described = {"task": task.name, "kind": task.kind, "labels": task.labels, "metric": task.metric}
-        given = dataclasses.asdict(chosen) | dataclasses.asdict(recipe) | {"context": context}
-        _claim(run, {**described, "data": _digest(examples), "model": source, **given})
-        gpt, tokenizer, specials = start or _from_scratch(run, scratch, splits, context)
-        predictor = Predictor(task, with_head(gpt, task, chosen.dropout), tokenizer, specials, context)
-        predictor.precision = chosen.precision
+        _claim(run, dataclasses.asdict(chosen) | dataclasses.asdict(recipe) | _identity(predictor, splits, preset))
         predictor.origin = {"trained_on": splits.trained_on, "settings": run.settings}
-        if task.regression:
-            targets = np.array([example.label for example in splits.train])
-            predictor.score_mean, predictor.score_std = float(targets.mean()), float(targets.std()) or 1.0
-
-        encoded, scored = predictor.encode(splits.train), splits.dev | splits.test
-        for examples in scored.values():  # a choice that does not fit should stop the run now, not after an epoch
-            predictor.encode(examples)
-        _announce(run, splits, encoded, context)
+        _announce(run, splits, encoded, predictor.context)
         job = TaskJob(run, predictor, encoded, splits.dev, chosen)
-        at_once = micro_batch_size or _examples_that_fit(run, gpt, encoded, chosen.precision)
+        at_once = micro_batch_size or _examples_that_fit(run, predictor.model.gpt, encoded, chosen.precision)
         options = dataclasses.replace(options, micro_batch_size=at_once, eval_every=job.steps_per_epoch)
         train(run, predictor.model, job, recipe, options)
 
@@ -108,11 +91,34 @@ def finetune(
     return results
 
 
+def _source(model: str | os.PathLike[str] | None, preset: str | None) -> Preset | str:
+    if model and not preset:
+        return os.fspath(model)
+    if preset and not model:
+        return presets.preset(preset)
+    raise ValueError("pass either --model, the weights to start from, or --preset, to start from scratch")
+
+
 def _sample(splits: Splits, settings: Settings) -> Splits:
     if settings.limit is None:
         return splits
     kept = np.random.default_rng(settings.seed).permutation(len(splits.train))[: settings.limit]
     return splits._replace(train=[splits.train[index] for index in sorted(kept)])
+
+
+def _identity(predictor: Predictor, splits: Splits, preset: str | None) -> dict[str, Any]:
+    """What tells this run from another, wherever its files have moved. Any training changes the table of positions."""
+    task, positions = predictor.task, predictor.model.gpt.transformer.positions_embed.weight
+    return {
+        "task": task.name,
+        "kind": task.kind,
+        "labels": task.labels,
+        "metric": task.metric,
+        "data": _digest(example[:3] for part in (splits.train, *splits.dev.values()) for example in part),
+        "model": preset or "weights " + _digest(positions.tolist()),
+        "tokenizer": predictor.tokenizer.fingerprint[:12],
+        "context": predictor.context,
+    }
 
 
 def _digest(items: Iterable[Any]) -> str:
@@ -126,34 +132,10 @@ def _claim(run: Run, settings: dict[str, Any]) -> None:
     """Refuse a folder whose model or checkpoint is not this run's. A kill can leave a best epoch and no checkpoint."""
     if not run.resumed and (saved := read_description(run.folder)):
         run.settings = saved["origin"].get("settings", {})
-    if (run.resumed or (run.folder / "config.json").exists()) and "task" not in run.settings:
+    taken = run.resumed or any((run.folder / name).exists() for name in _MODEL_FILES)
+    if taken and "task" not in run.settings:
         raise ValueError(f"{run.folder} holds a model that this run would overwrite; choose another --out")
     run.require(**settings)
-
-
-def _load(model: str | os.PathLike[str]) -> tuple[GPT, Tokenizer, Specials]:
-    """A model that was fine-tuned before keeps its special tokens."""
-    gpt, tokenizer = GPT.from_pretrained(model), Tokenizer.from_pretrained(model)
-    if len(tokenizer) > gpt.config.vocab_size:
-        raise ValueError(f"{model}: the tokenizer has {len(tokenizer)} tokens, and the model {gpt.config.vocab_size}")
-    saved = read_description(resolve(model))
-    return gpt, tokenizer, saved["specials"] if saved else _add_specials(gpt)
-
-
-def _from_scratch(run: Run, preset: presets.Preset, splits: Splits, context: int) -> tuple[GPT, Tokenizer, Specials]:
-    with run.world.main_first():
-        if run.world.is_main and not run.resumed and not read_description(run.folder):
-            texts = dict.fromkeys(text for example in splits.train for text in (*example.texts, *example.choices))
-            Tokenizer.train(texts, preset.config.vocab_size).save_pretrained(run.folder)
-    tokenizer = Tokenizer.from_pretrained(run.folder)
-    gpt = GPT(dataclasses.replace(preset.config, vocab_size=len(tokenizer), n_positions=context))
-    return gpt, tokenizer, _add_specials(gpt)
-
-
-def _add_specials(gpt: GPT) -> Specials:
-    size = gpt.config.vocab_size
-    gpt.resize_token_embeddings(size + 3)
-    return Specials(size, size + 1, size + 2)
 
 
 def _examples_that_fit(run: Run, gpt: GPT, encoded: list[Encoded], precision: str) -> int:

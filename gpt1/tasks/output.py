@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from gpt1.tasks.task import Example, Prediction, Task
 
 FORMATS = ("csv", "tsv", "jsonl", "glue")
-_FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)\s*[=+\-@]")
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@]")
 
 
 def write_predictions(
@@ -43,4 +43,7 @@ def _rows(task: Task, examples: Sequence[Example], predictions: Sequence[Predict
 
 def _inert(cell: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula. An apostrophe in front keeps it text."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    if not isinstance(cell, str):
+        return cell
+    cell = re.sub("\r\n?", "\n", cell)  # before Python 3.13, a lone "\r" goes unquoted and would start a new row
+    return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -18,10 +18,6 @@ _ALIASES = {"dev": ("dev", "validation", "valid", "val")}
 _ID_COLUMNS = ("index", "id", "idx", "InputStoryid", "pairID")
 
 
-class NoLabelsError(ValueError):
-    """The file is sound, but has no label column."""
-
-
 def read(
     task: Task | str, path: str | os.PathLike[str], split: str | None = None, *, labelled: bool = True
 ) -> list[Example]:
@@ -39,12 +35,14 @@ def find_files(task: Task, path: Path, split: str | None) -> list[Path]:
         raise FileNotFoundError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    files = split_files(task, path, split or "train")
+    name = split or "train"
+    files = split_files(task, path, name)
     if not files and task.nested and split is None:  # a folder inside one split
         files = _in_order([*path.glob("*.txt"), *path.glob("*/*.txt")])
     if not files:
-        names = " or ".join([f"{split or 'train'}.tsv, .csv, .jsonl", *task.files.get(split or "train", ())])
-        raise FileNotFoundError(f"{path} has no {split or 'train'} split: looked for {names}")
+        sought = " or ".join([f"{name}.tsv, .csv, .jsonl", *task.files.get(name, ())])
+        found = ", ".join(entry.name for entry in _in_order(list(path.iterdir()))[:10]) or "nothing"
+        raise FileNotFoundError(f"{path} has no {name} split: looked for {sought}, and found {found}")
     return files
 
 
@@ -71,20 +69,22 @@ def read_raw(task: Task, files: list[Path], labelled: bool = True) -> list[Examp
     if unagreed := [example for example in examples if labelled and example.label == task.no_label]:
         log.warning("skipped %d row(s) labelled %r, the first at %s", len(unagreed), task.no_label, unagreed[0].source)
         examples = [example for example in examples if example.label != task.no_label]
-    if empty := [example for example in examples if not all(example.texts + example.choices)]:
-        log.warning("kept %d row(s) with an empty text, the first at %s", len(empty), empty[0].source)
     if not examples:
         raise ValueError(f"{files[0]} has no examples")
+    for place, column in enumerate(task.text):
+        if not any(example.texts[place] for example in examples):
+            raise ValueError(f"{examples[0].source}: {column!r} is empty in every row")
+    if empty := [example for example in examples if not all(example.texts + example.choices)]:
+        log.warning("kept %d row(s) with an empty text, the first at %s", len(empty), empty[0].source)
     return examples
 
 
 def _examples(task: Task, file: Path, labelled: bool) -> Iterator[Example]:
-    columns = Columns((*task.text, *task.choices), (task.label, *_ID_COLUMNS), task.header, task.ragged)
+    label_column = task.label if labelled else None
+    columns = Columns((*task.text, *task.choices), (task.label, *_ID_COLUMNS), label_column, task.header, task.ragged)
     group = file.parent.name if task.nested else ""
     for line, record in read_rows(file, columns):
         source = f"{file}, line {line}"
-        if labelled and task.label not in record:
-            raise NoLabelsError(f"{source}: no column is named {task.label!r}")
         own_id = next((str(record[name]).strip() for name in _ID_COLUMNS if name in record), "")
         for row in _unnest(record, task.nested, source) if task.nested else [record]:
             choices = [_text(item, name, source) for name in task.choices for item in _listed(row[name])]

@@ -14,12 +14,12 @@ from gpt1.model import GPT
 from gpt1.tasks.catalog import find_task
 from gpt1.tasks.metrics import class_scores, regression_scores
 from gpt1.tasks.predictor import Predictor, read_description
-from gpt1.tasks.splits import Data, labelled_examples, scored_splits
+from gpt1.tasks.splits import Data, as_folder, labelled_examples, scored_splits
 from gpt1.tasks.task import Example, Prediction, Task
 from gpt1.tasks.zero_shot import ZeroShot
 from gpt1.tokenizer import Tokenizer
 from gpt1.training.hardware import choose_device
-from gpt1.training.recipe import PRECISIONS
+from gpt1.training.recipe import PRECISIONS, check_choice
 
 Scores = dict[str, dict[str, float]]  # by split, or split/group
 
@@ -33,8 +33,7 @@ def load(
     precision: str = "auto",
 ) -> Predictor | ZeroShot:
     """A fine-tuned folder's own predictor, or for a model that was only pretrained, `task`'s zero-shot heuristic."""
-    if precision not in ("auto", *PRECISIONS):
-        raise ValueError(f"precision is {precision!r}; it must be one of auto, {', '.join(PRECISIONS)}")
+    check_choice("precision", precision, ("auto", *PRECISIONS))
     task, saved = None if task is None else find_task(task), read_description(resolve(model))
     if threshold is not None and (saved or not task or task.zero_shot != "threshold"):
         raise ValueError("a threshold is only for zero-shot cola")
@@ -50,16 +49,17 @@ def load(
 
 def evaluate(predictor: Predictor | ZeroShot, data: Data, split: str | None = None) -> Scores:
     """Score some examples, a file, or a folder: its `split`, or the dev and test splits that were not trained on."""
-    task, splits = predictor.task, {}
-    path = Path(data) if isinstance(data, str | os.PathLike) else None
-    if path and path.is_dir() and split is None:
+    task, folder, splits = predictor.task, as_folder(data), {}
+    if folder and split is None:
         trained_on = predictor.origin.get("trained_on") if isinstance(predictor, Predictor) else None
-        splits = scored_splits(task, path, [name for name in (*task.dev, "test") if name != trained_on])
-        if not splits and ((path / "train").is_dir() or not task.nested):
-            raise FileNotFoundError(f"{path} has no dev or test split to score; give a file, or name one with --split")
+        splits = scored_splits(task, folder, [name for name in (*task.dev, "test") if name != trained_on])
+        if not splits and (not task.nested or (folder / "train").is_dir()):  # else it lies inside one of RACE's splits
+            raise FileNotFoundError(
+                f"{folder} has no dev or test split to score; give a file, or name one with --split"
+            )
     if not splits:
-        name = split if split and path and path.is_dir() else path.stem if path else "examples"
-        splits = {name: labelled_examples(task, data, split)}
+        name = Path(data).stem if isinstance(data, str | os.PathLike) else "examples"
+        splits = {split if folder and split else name: labelled_examples(task, data, split)}
     scores: Scores = {}
     for name, examples in splits.items():
         scores |= score(task, name, examples, predictor.predict(examples))

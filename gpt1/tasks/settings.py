@@ -27,17 +27,11 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, low in (
-            ("epochs", 1),
-            ("batch_size", 1),
-            ("lm_weight", 0),
-            ("context", 5),
-            ("limit", 1),
-            ("seed", 0),
-        ):
+        for name, low in {"epochs": 1, "batch_size": 1, "lm_weight": 0, "context": 5, "limit": 1}.items():
             check_range(name, getattr(self, name), low)
         for name in ("warmup", "dropout"):
             check_range(name, getattr(self, name), 0, 1)
+        self.recipe(1, None)  # checks the rest, before any data is read
 
     def recipe(self, examples: int, scratch_lr: float | None) -> Recipe:
         lr, warmup = (PAPER_LR, PAPER_WARMUP) if scratch_lr is None else (scratch_lr, _SCRATCH_WARMUP)

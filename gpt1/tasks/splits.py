@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpt1.tasks.labels import settle_labels
-from gpt1.tasks.reading import NoLabelsError, find_files, read, read_raw, split_files
+from gpt1.tasks.reading import find_files, read, read_raw, split_files
+from gpt1.tasks.table import NoLabelsError
 from gpt1.tasks.task import Example, Task
 
 log = logging.getLogger(__name__)
@@ -29,13 +30,14 @@ class Splits(NamedTuple):
 
 def read_splits(task: Task, data: Data, dev: Data | None = None) -> Splits:
     """Without a training split the dev split trains, and without a dev split a part of the training set stands in."""
-    path = Path(data) if isinstance(data, str | os.PathLike) else None
-    folder = path if path is not None and path.is_dir() else None
-    trained_on = "train"
+    folder, trained_on = as_folder(data), "train"
     if folder and not split_files(task, folder, "train") and split_files(task, folder, "dev"):
         trained_on = "dev"
         log.warning("%s has no training split, so its dev split is trained on", folder)
-    examples = read_raw(task, find_files(task, path, trained_on)) if path else task.examples(data)  # type: ignore[arg-type]
+    if isinstance(data, str | os.PathLike):
+        examples = read_raw(task, find_files(task, Path(data), trained_on))
+    else:
+        examples = task.examples(data)
     if len(examples) < 2:
         raise ValueError(f"there are {len(examples)} example(s) to train on; at least 2 are needed")
     task, train = settle_labels(task, examples)
@@ -50,6 +52,10 @@ def read_splits(task: Task, data: Data, dev: Data | None = None) -> Splits:
         devs = {"held_out": [example for index, example in enumerate(train) if index in held]}
         train = [example for index, example in enumerate(train) if index not in held]
     return Splits(task, trained_on, train, devs, scored_splits(task, folder, ["test"]) if folder else {})
+
+
+def as_folder(data: Data) -> Path | None:
+    return Path(data) if isinstance(data, str | os.PathLike) and os.path.isdir(data) else None
 
 
 def scored_splits(task: Task, folder: Path, names: Sequence[str]) -> dict[str, list[Example]]:

@@ -17,13 +17,19 @@ log = logging.getLogger(__name__)
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50  # lines
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_NAMED_JSON = re.compile(r"\.jsonl?(\.gz)?$", re.IGNORECASE)
 _OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
+
+
+class NoLabelsError(ValueError):
+    """The file is sound, but has no label column."""
 
 
 class Columns(NamedTuple):
     required: Sequence[str]
     optional: Sequence[str] = ()
+    label: str | None = None  # an optional column that this reading cannot do without
     default_header: Sequence[str] = ()  # for a file without one
     ragged: bool = False
 
@@ -37,8 +43,9 @@ class Columns(NamedTuple):
                 raise ValueError(f"{where}: {len(found)} columns are named {column!r}")
             if found:
                 places[column] = found[0]
-            elif column in self.required:
-                raise ValueError(f"{where}: no column is named {column!r}; there are {_some(names)}")
+            elif column in self.required or column == self.label:
+                error = NoLabelsError if column == self.label else ValueError
+                raise error(f"{where}: no column is named {column!r}; there are {_some(names)}")
         return places
 
 
@@ -46,10 +53,10 @@ def read_rows(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, Any
     """Each row's line number and its cells. A cell is a string, or from JSON also a list, a bool or None."""
     with open_text(path) as file:
         lines = list(file)
-    if _OPENS_JSON.match("".join(line[:100] for line in lines[:_HEADER_WITHIN])):
-        return _json_rows(path, "".join(lines), columns)
     if not any(map(str.strip, lines)):
         raise ValueError(f"{path} is empty")
+    if _NAMED_JSON.search(path.name) or _OPENS_JSON.match("".join(line[:100] for line in lines[:_HEADER_WITHIN])):
+        return _json_rows(path, "".join(lines), columns)
     return _table_rows(path, lines, columns)
 
 
@@ -78,7 +85,7 @@ def _table_rows(path: Path, lines: list[str], columns: Columns) -> Iterator[tupl
     places = columns.find(header, f"{path}, line {max(start, 1)}")
     if titles := sum(bool(line.strip(_SEPARATORS + " \n")) for line in lines[: max(start - 1, 0)]):
         log.warning("%s: skipped %d line(s) above the header, which is on line %d", path, titles, start)
-    verbatim = separator == "\t" and not _quotes_are_syntax(lines[start:])
+    verbatim = separator == "\t" and not _quotes_are_syntax(lines[start:], columns.ragged)
     rows = list(_split(path, lines, start, separator, verbatim))
 
     # A spreadsheet may add empty columns, but to every row alike. In one row alone they betray a stray separator.
@@ -123,14 +130,14 @@ def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, s
     return max(candidates[: len(_SEPARATORS)], key=lambda found: len(found[2]))  # for the message on what is missing
 
 
-def _quotes_are_syntax(lines: list[str]) -> bool:
+def _quotes_are_syntax(lines: list[str], ragged: bool) -> bool:
     """Whether a tab-separated file quotes its cells as CSV does (QQP, spreadsheets) or holds quotes as text (MRPC).
 
     Read as CSV, a stray quote swallows the rows up to the next one. So where every line is a whole row, the cells
     decide; only otherwise can a quoted cell hold a tab or a line break.
     """
     tabs = {line.count("\t") for line in lines if line.strip()}
-    if len(tabs) == 1 and tabs != {0}:
+    if ragged or (len(tabs) == 1 and tabs != {0}):
         cells = [cell.strip() for line in lines if '"' in line for cell in line.split("\t") if '"' in cell]
         opened = [cell for cell in cells if cell[0] == '"']
         return all(map(_QUOTED.fullmatch, opened)) and (opened == cells or any('""' in cell[1:-1] for cell in opened))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 KINDS = ("classification", "entailment", "similarity", "multiple-choice")
+MAX_CHOICES = 1000
 
 
 class Example(NamedTuple):
@@ -76,17 +77,17 @@ class Task:
 
     def examples(self, items: Iterable[Example | str | Sequence[str]]) -> list[Example]:
         """Examples of this task's shape, from examples, texts or pairs of texts."""
+        least, most = (2, len(self.labels) or MAX_CHOICES) if self.choices else (0, 0)
         examples = []
         for number, item in enumerate([items] if isinstance(items, str) else items):
-            example = item if isinstance(item, Example) else Example(item)  # type: ignore[arg-type]
-            texts = (example.texts,) if isinstance(example.texts, str) else tuple(example.texts)
+            example, given = (item, item.texts) if isinstance(item, Example) else (Example(()), item)
+            texts, choices = (given,) if isinstance(given, str) else tuple(given), tuple(example.choices)
             source = example.source or f"example {number}"
             if len(texts) != len(self.text):
                 raise ValueError(f"{source} has {len(texts)} text(s); this task takes {len(self.text)}")
-            count, least = len(example.choices), 2 if self.choices else 0
-            if not least <= count <= (most := len(self.labels) or max(count, least) if self.choices else 0):
-                raise ValueError(f"{source} has {count} choice(s); this task takes {least} to {most}")
-            examples.append(example._replace(texts=texts, choices=tuple(example.choices), source=source))
+            if not least <= len(choices) <= most:
+                raise ValueError(f"{source} has {len(choices)} choice(s); this task takes {least} to {most}")
+            examples.append(Example(texts, example.label, choices, example.id, example.group, source))
         return examples
 
 

@@ -24,9 +24,7 @@ class ZeroShot:
     task: Task
     model: GPT
     tokenizer: Tokenizer
-    threshold: float | None = (
-        None  # the paper gives none; by default the median of what is scored, which needs no label
-    )
+    threshold: float | None = None  # the paper gives none; None for the median of what is scored, which needs no label
     precision: str = "auto"
 
     def __post_init__(self) -> None:
