@@ -79,10 +79,10 @@ def pretrain(run: Run, corpus: Corpus, plan: Plan, options: Options) -> None:
     )
 
     with world.main_first():
-        source = plan.tokenizer or plan.model or _train_vocabulary(corpus, config.vocab_size, run.folder / "data")
+        source = plan.tokenizer or plan.model or _train_vocabulary(corpus, config.vocab_size, run.folder)
         tokenizer = Tokenizer.from_pretrained(source)
         run.require(tokenizer=tokenizer.fingerprint[:16])
-        ids = token_file(corpus, tokenizer, run.folder / "data").ids
+        ids = token_file(corpus, tokenizer, run.folder).ids
     seed = plan.recipe.get("seed", Recipe.seed)
     windows = Windows(ids, context, plan.held_out, seed)
     steps = plan.recipe.get("steps") or max(round((plan.epochs or defaults.epochs) * windows.per_epoch / batch_size), 1)
@@ -144,7 +144,7 @@ def _fingerprint(model: GPT) -> str:
 
 
 def _train_vocabulary(corpus: Corpus, size: int, cache: Path) -> Path:
-    folder = cache / f"vocabulary-{size}-{corpus.fingerprint[:16]}"
+    folder = cache / f".vocabulary-{size}-{corpus.fingerprint[:16]}"
     atomic.recover(folder)
     if not (folder / "tokenizer.json").exists():
         Tokenizer.train(corpus.texts("Learning a vocabulary"), size).save_pretrained(folder)
