@@ -13,11 +13,19 @@ _COMMITTED = ".committed"
 
 @contextmanager
 def write_file(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a path to write to. It takes `path`'s place if the block ends without an error."""
-    path = Path(path).resolve()  # a link keeps pointing at the file
+    """Yield a path to write to. It takes `path`'s place and permissions if the block ends without an error."""
+    path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file to write")
+    if path.exists() and not path.is_file():  # a pipe or a device is written to, never replaced
+        yield path
+        return
+    path = path.resolve()  # a link keeps pointing at the file
     with _scratch(path.parent, path.name) as scratch:
         yield scratch / path.name
         _flush(scratch / path.name)
+        with suppress(OSError):  # a new file, or a disk without permissions
+            shutil.copymode(path, scratch / path.name)
         os.replace(scratch / path.name, path)
         _flush(path.parent)
 
@@ -34,6 +42,9 @@ def write_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
     with _scratch(folder, "files") as scratch:
         yield scratch
         for path in [*scratch.rglob("*"), scratch]:
+            target = folder / path.relative_to(scratch)
+            if target.exists() and target.is_dir() != path.is_dir():  # once committed, the move could never finish
+                raise FileExistsError(f"{target} is in the way of a {'folder' if path.is_dir() else 'file'}")
             _flush(path)
         scratch.rename(folder / _COMMITTED)
         _flush(folder)
@@ -58,11 +69,13 @@ def recover(folder: str | os.PathLike[str]) -> None:
 @contextmanager
 def _scratch(parent: Path, name: str) -> Iterator[Path]:
     """A hidden folder on the destination's own disk, in place of any that a killed writer left."""
-    parent.mkdir(parents=True, exist_ok=True)
     for stale in parent.glob(f".{glob.escape(name)}.partial-*"):
         shutil.rmtree(stale, ignore_errors=True)
     scratch = parent / f".{name}.partial-{uuid.uuid4().hex[:8]}"
-    scratch.mkdir()
+    try:
+        scratch.mkdir(parents=True)
+    except OSError as error:  # name the user's folder, not the hidden one
+        raise OSError(error.errno, error.strerror, str(parent)) from None
     try:
         yield scratch
     finally:

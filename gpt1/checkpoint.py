@@ -79,7 +79,10 @@ def load(folder_or_hub_name: str | os.PathLike[str], **overrides: Any) -> tuple[
     else:
         settings = _read_settings(config_path)
         state = _read_shards(path) if marker.endswith(".json") else _read_tensors(path)
-    config = Config(**settings | overrides)
+    try:
+        config = Config(**settings | overrides)
+    except ValueError as error:
+        raise ValueError(f"{config_path}: {error}") from None
     return config, _checked(state, config, str(path))
 
 
@@ -136,6 +139,8 @@ def _checked(stored: Mapping[str, Tensor], config: Config, source: str) -> dict[
     for name, tensor in stored.items():
         for old, new in _RESPELLINGS:
             name = re.sub(old, new, name)
+        if name in state:
+            raise ValueError(f"{source} holds {name} under two spellings")
         if not _UNUSED.fullmatch(name):
             state[name] = tensor
     if (head := state.pop(HEAD, None)) is not None:
@@ -171,12 +176,17 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 def _read_shards(index: Path) -> dict[str, Tensor]:
-    shards = sorted(set(_read_json(index, dict).get("weight_map", {}).values()))
+    weight_map = _read_json(index, dict).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{index} has no weight_map")
+    shards = sorted(set(map(str, weight_map.values())))
     return {name: tensor for shard in shards for name, tensor in _read_tensors(index.with_name(shard)).items()}
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
-    path.open("rb").close()  # a missing or forbidden file is reported as that, not as damage
+    with path.open("rb") as file:  # a missing or forbidden file is reported as that, not as damage
+        if b"git-lfs" in file.read(24):
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
     if path.suffix == ".safetensors":
         try:
             return load_file(path)
@@ -188,7 +198,7 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"{path} is damaged, or holds objects other than tensors, which are never loaded") from error
     except Exception as error:  # a cut file fails in whichever layer of the reader meets its end
         raise ValueError(f"{path} is damaged or cut short: {_gist(error)}") from error
-    if not isinstance(state, dict) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
+    if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
         raise ValueError(f"{path} is not a state dict: it must map names to tensors")
     return state
 
@@ -222,6 +232,8 @@ def _read_release(path: Path) -> dict[str, Tensor]:
             raise ValueError(f"{part} is damaged or cut short: {_gist(error)}") from error
     values, state = torch.from_numpy(np.concatenate(parts)), {}
     for name, shape in zip(_shapes(Config(n_layer=layers)), shapes, strict=True):
+        if not isinstance(shape, list) or not all(isinstance(length, int) for length in shape):
+            raise ValueError(f"{path} gives {name} the shape {shape!r}; it must be a list of integers")
         size = math.prod(shape)
         if len(values) < size:
             raise ValueError(f"{path.parent}: the .npy files are cut short in {name}")

@@ -28,9 +28,10 @@ class Config:
             raise ValueError(f"n_embd is {self.n_embd}; it must be a multiple of n_head, {self.n_head}")
         if self.afn not in ACTIVATIONS:
             raise ValueError(f"afn is {self.afn!r}; it must be one of {', '.join(ACTIVATIONS)}")
-        for name in ("resid_pdrop", "embd_pdrop", "attn_pdrop"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"{name} is {getattr(self, name)}; it must be from 0 to 1")
+        for name in ("resid_pdrop", "embd_pdrop", "attn_pdrop", "layer_norm_epsilon", "initializer_range"):
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not 0 <= value <= 1:
+                raise ValueError(f"{name} is {value!r}; it must be a number from 0 to 1")
 
     def flops_per_token(self, context: int) -> int:
         """Matmul work of a forward and a backward pass, counting only the causal half of attention."""

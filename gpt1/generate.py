@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpt1.inputs import Inputs, read_inputs
-from gpt1.plain import is_plain
+from gpt1.plain import is_hooked
 
 if TYPE_CHECKING:
     from gpt1.model import GPT
@@ -105,9 +105,9 @@ def stream(
         return torch.multinomial(sampling_weights(logits, temperature, top_k, top_p), 1, generator=generator)[:, 0]
 
     def steps() -> Iterator[Tensor]:  # apart, so that bad settings fail at the call and not at the first token
-        # Hooks on a block, such as fully_shard's, run on the host, where a replay would skip them.
+        # Hooks, such as fully_shard's, run on the host, where a replay would skip them.
         capture = cuda_graph and prompts.is_cuda and max_new_tokens >= _FEWEST_STEPS_TO_CAPTURE
-        decode = _graphed(forward) if capture and is_plain(*model.transformer.h) else forward
+        decode = _graphed(forward) if capture and not any(map(is_hooked, model.modules())) else forward
         ended, token = torch.zeros(len(prompts), dtype=torch.bool, device=device), None
         for _ in range(max_new_tokens):
             token = choose(forward(prompts, mask) if token is None else decode(token[:, None]))

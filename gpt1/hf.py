@@ -17,15 +17,17 @@ def fuse(model: _Model, *, return_logits: bool | None = None) -> _Model:
     from gpt1 import hf_classes
 
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    if not any(hf_classes.is_backbone(module) for module in modules):
+        raise TypeError(
+            "fuse needs a model that holds transformers' OpenAIGPTModel, not a subclass of it; "
+            f"{type(model).__name__} holds none"
+        )
     for module in modules:
         # A subclass of the same name survives copying, pickling and DataParallel; a patched `forward` would not.
         module.__class__ = hf_classes.FUSED.get(type(module), type(module))
         if isinstance(module, hf_classes.LanguageModelHead):
             module.return_logits = return_logits
-    backbones = [module for module in modules if isinstance(module, hf_classes.OpenAIGPTModel)]
-    if not backbones:
-        raise TypeError(f"fuse needs a model built on transformers' OpenAIGPTModel; {type(model).__name__} holds none")
-    if not all(backbone.is_fusable() for backbone in backbones):
+    if not all(module.is_fusable() for module in modules if isinstance(module, hf_classes.OpenAIGPTModel)):
         warnings.warn(
             "a block of this model is wrapped, or a part of one is hooked or replaced; while that lasts, the blocks "
             "run on transformers' own code. Call fuse before fully_shard or a device map",

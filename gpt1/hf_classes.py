@@ -181,6 +181,10 @@ class OpenAIGPTForSequenceClassification(stock.OpenAIGPTForSequenceClassificatio
     supports_gradient_checkpointing = True
 
 
+def is_backbone(module: nn.Module) -> bool:
+    return type(module) is stock.OpenAIGPTModel or isinstance(module, OpenAIGPTModel)
+
+
 def _setting(config: Any, name: str, given: bool | None) -> bool:
     return getattr(config, name) if given is None else given
 

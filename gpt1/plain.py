@@ -18,9 +18,10 @@ def plain_type(module_type: _Type) -> _Type:
     return module_type
 
 
+def is_hooked(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
+
+
 def is_plain(*modules: nn.Module) -> bool:
-    for module in modules:
-        hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-        if hooked or module._backward_pre_hooks or type(module) not in _PLAIN_TYPES or "forward" in module.__dict__:
-            return False
-    return True
+    return _PLAIN_TYPES.issuperset(map(type, modules)) and not any(map(is_hooked, modules))

@@ -16,8 +16,10 @@ CLASSES = ["OpenAIGPTModel", "OpenAIGPTLMHeadModel", "OpenAIGPTDoubleHeadsModel"
 def scramble(model):
     """Fresh biases are 0, gains 1 and attention flat, which would hide a mix-up among them."""
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.2)
+            if name.endswith("ln_2.weight"):  # with positive gains, the tied head makes greedy repeat one token
+                parameter[::2] *= -1
     return model
 
 

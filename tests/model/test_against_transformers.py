@@ -81,6 +81,14 @@ def test_other_activations(afn, ours):
     assert_agrees(outputs_and_gradients(CLASSES[1], "cpu"), ours(stock), stock)
 
 
+def test_exact_gelu():
+    stock = tiny_stock()
+    stock.config.afn = "gelu_exact"
+    for block in stock.transformer.h:
+        block.mlp.act = torch.nn.GELU()
+    assert_agrees(outputs_and_gradients(CLASSES[1], "cpu"), gpt_like(stock), stock)
+
+
 ARGUMENTS = {
     "token types": lambda: {"input_ids": tokens(2, 7), "token_type_ids": tokens(2, 7)},
     "token types of zero": lambda: {"input_ids": tokens(2, 7), "token_type_ids": torch.zeros(2, 7, dtype=torch.long)},
@@ -124,4 +132,6 @@ def test_greedy_generation(ours, backend, device):
     stock, batch = tiny_stock().to(device).eval(), padded_batch(device)
     prompts = {name: batch[name][::2] for name in ("input_ids", "attention_mask")}
     settings = {"max_new_tokens": 12 if backend == "torch" else 3, "do_sample": False}
-    assert torch.equal(ours(stock).generate(**prompts, **settings), stock.generate(**prompts, **settings))
+    expected = stock.generate(**prompts, **settings)
+    assert torch.equal(ours(stock).generate(**prompts, **settings), expected)
+    assert expected[:, 8:].unique().numel() > 2

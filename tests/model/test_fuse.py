@@ -57,8 +57,16 @@ def test_runs_on_the_fused_ops(name, monkeypatch):
 
 @pytest.mark.parametrize("model", [nn.Linear(2, 2), "openai-gpt"])
 def test_refuses_other_models(model):
-    with pytest.raises(TypeError, match=f"OpenAIGPTModel; {type(model).__name__} holds none"):
+    with pytest.raises(TypeError, match=f"OpenAIGPTModel.*; {type(model).__name__} holds none"):
         gpt1.fuse(model)
+
+
+def test_a_refused_subclass_is_left_as_it_was():
+    model = type("Custom", (transformers.OpenAIGPTModel,), {})(tiny_stock().config)
+    before = list(map(type, model.modules()))
+    with pytest.raises(TypeError, match="not a subclass of it; Custom holds none"):
+        gpt1.fuse(model)
+    assert list(map(type, model.modules())) == before
 
 
 @pytest.mark.parametrize("name", CLASSES[1:3])
@@ -110,7 +118,7 @@ def test_a_replaced_part_is_kept_and_reported():
 
 
 @pytest.mark.parametrize(("fuse_first", "targets"), [(True, ["c_attn", "c_proj"]), (False, ["c_fc", "lm_head"])])
-@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings", "ignore:fan_in_fan_out")
 def test_lora(fuse_first, targets, backend, device):
     peft = pytest.importorskip("peft")
     stock = tiny_stock(n_layer=1).to(device)
@@ -133,6 +141,7 @@ def test_resize_token_embeddings():
     assert_agrees(loss_and_gradients({"input_ids": ids, "labels": ids}), model, stock)
 
 
+@pytest.mark.filterwarnings("ignore:.*is deprecated")  # its new name is not in every supported transformers
 def test_gradient_checkpointing():
     stock, calls = tiny_stock(), []
     model = fused_copy(stock)

@@ -19,6 +19,21 @@ def test_the_default_is_the_papers_model():
         assert sum(parameter.numel() for parameter in gpt1.GPT().parameters()) == 116_534_784
 
 
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"n_layer": 0}, "n_layer is 0.* at least 1"),
+        ({"n_head": 7}, "n_embd is 768.* n_head, 7"),
+        ({"afn": "tanh"}, "afn is 'tanh'.* gelu, gelu_exact"),
+        ({"attn_pdrop": 1.5}, "attn_pdrop is 1.5.* 0 to 1"),
+        ({"layer_norm_epsilon": None}, "layer_norm_epsilon is None.* a number"),
+    ],
+)
+def test_a_bad_setting_is_named(setting, message):
+    with pytest.raises(ValueError, match=message):
+        gpt1.Config(**setting)
+
+
 IDS = torch.ones(2, 4, dtype=torch.long)
 BAD_INPUTS = [
     ({"input_ids": IDS * 40_478}, ValueError, "input_ids holds 40478.* 0 to 40477"),
@@ -145,10 +160,11 @@ def test_activation_checkpointing_repeats_the_dropout_and_keeps_less(backend, de
     assert fewer_bytes < all_bytes / 4
 
 
-def test_compiles_as_one_graph():
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+def test_compiles_as_one_graph(compiler):
     model, eager, batch = tiny_gpt(n_layer=1), tiny_gpt(n_layer=1), padded_batch()
     eager.load_state_dict(model.state_dict())
-    model.compile(fullgraph=True, backend="aot_eager")
+    model.compile(fullgraph=True, backend=compiler)
 
     def measure(each):
         loss = each(**batch).loss

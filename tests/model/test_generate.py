@@ -1,0 +1,231 @@
+import copy
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from gpt1.generate import KVCache, _graphed, sampling_weights
+from tests.model.support import VOCAB, assert_agrees, padded_batch, tiny_gpt, tokens
+
+
+@pytest.fixture
+def model():
+    return tiny_gpt().eval()
+
+
+def without_a_cache(model, ids, count):
+    for _ in range(count):
+        ids = torch.column_stack([ids, model(ids).logits[:, -1].argmax(-1)])
+    return ids
+
+
+def test_a_prompt_in_pieces_equals_one_pass(backend, device):
+    model, ids = tiny_gpt(n_layer=2 if backend == "torch" else 1).to(device).eval(), tokens(2, 8, device=device)
+    whole = copy.deepcopy(model)
+    whole.transformer.fused = False
+
+    @torch.no_grad()
+    def measure(each):
+        if not each.fused:
+            return {"logits": each(ids).logits}
+        cache = KVCache(2, 10, device)
+        return {"logits": torch.cat([each(piece, cache=cache).logits for piece in ids.split([5, 1, 2], 1)], 1)}
+
+    assert_agrees(measure, model, whole)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_greedy_equals_recomputing_up_to_the_last_position(fused, model):
+    model.transformer.fused = fused
+    ids = tokens(3, 4)
+    found = model.generate(ids, max_new_tokens=20)
+    assert torch.equal(found, without_a_cache(model, ids, 20))
+    assert found[:, 4:].unique().numel() > 5
+
+
+def test_a_padded_batch_equals_each_prompt_alone(model):
+    mask = torch.tensor([[0, 1, 1, 1, 1], [0, 0, 0, 0, 1], [0, 0, 1, 1, 1], [1, 1, 0, 0, 0], [1, 0, 1, 0, 1]])
+    ids = tokens(5, 5).masked_fill(mask == 0, -1)  # GPT-1 has no pad token, so any value will do
+    found = model.generate(ids, attention_mask=mask, max_new_tokens=20)  # padding takes up none of the 24 positions
+    assert torch.equal(found[:, :5], ids)
+    for row, real, new in zip(ids, mask.bool(), found[:, 5:], strict=True):
+        assert torch.equal(new, without_a_cache(model, row[real][None], 20)[0, -20:])
+
+
+def test_each_step_runs_one_token_and_only_when_asked(model):
+    lengths = []
+    model.transformer.h[0].register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    steps = model.stream(tokens(2, 6), max_new_tokens=3)
+    assert next(steps).shape == (2,) and lengths == [6] and torch.is_grad_enabled()
+    assert len(list(steps)) == 2 and lengths == [6, 1, 1]
+
+
+def test_dropout_is_off_and_each_mode_is_kept():
+    model, ids = tiny_gpt(resid_pdrop=0.5, embd_pdrop=0.5, attn_pdrop=0.5), tokens(4, 4)
+    model.transformer.h[0].eval()
+    modes = [module.training for module in model.modules()]
+    found = model.generate(ids)
+    assert [module.training for module in model.modules()] == modes
+    assert torch.equal(found, model.eval().generate(ids))
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+def test_bfloat16(autocast, model):
+    ids, cache = tokens(2, 8), KVCache(2, 8)
+    with torch.no_grad():
+        exact = model(ids).logits
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            model = model if autocast else model.bfloat16()
+            whole = model(ids).logits
+            cached = torch.cat([model(piece, cache=cache).logits for piece in ids.split(1, 1)], 1)
+    assert cached.dtype == torch.bfloat16 and (cached - exact).norm() <= 2 * (whole - exact).norm()
+
+
+def test_no_new_tokens(model):
+    ids = tokens(2, 24)
+    assert torch.equal(model.generate(ids, max_new_tokens=0), ids)
+
+
+def test_rows_end_at_eos(model):
+    ids, sampled = tokens(2, 4), {"do_sample": True, "seed": 0}
+    free = model.generate(ids, **sampled)[:, 4:].tolist()
+    eos = next(token for token in free[0] if token in free[1] and free[0].index(token) != free[1].index(token))
+    ends = [row.index(eos) + 1 for row in free]
+    for pad, fill in ((None, eos), (-1, -1)):
+        found = model.generate(ids, eos_token_id=eos, pad_token_id=pad, **sampled)[:, 4:].tolist()
+        assert found == [row[:end] + [fill] * (max(ends) - end) for row, end in zip(free, ends, strict=True)]
+
+
+def test_a_seed_repeats_and_leaves_the_global_generator_alone(model):
+    ids, before = tokens(2, 4), torch.get_rng_state()
+    first, again, other = (model.generate(ids, do_sample=True, seed=seed) for seed in (0, 0, 1))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert not torch.equal(model.generate(ids, do_sample=True), model.generate(ids, do_sample=True))
+
+
+@pytest.mark.parametrize("setting", [{"top_k": 1}, {"top_p": 1e-9}, {"temperature": 0}, {"temperature": 1e-45}])
+def test_the_narrowest_sampling_is_greedy(setting, model):
+    ids = tokens(2, 4)
+    assert torch.equal(model.generate(ids, do_sample=True, **setting), model.generate(ids))
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1.0, None, 1.0), (0.7, 5, 1.0), (1.5, 0, 0.6), (0.8, 9, 0.7), (1.0, 999, 0.9)]
+)
+def test_sampling_weights_equal_transformers(temperature, top_k, top_p):
+    transformers = pytest.importorskip("transformers")
+    logits = 2 * torch.randn(20, VOCAB)
+    scores = transformers.TopKLogitsWarper(top_k or VOCAB)(None, logits / temperature)
+    weights = sampling_weights(logits, temperature, top_k, top_p)
+    assert_close(
+        weights / weights.sum(-1, keepdim=True), transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)
+    )
+
+
+def test_samples_follow_the_models_distribution(model):
+    ids, draws = tokens(1, 1), 4000
+    best, allowed = model(ids).logits[0, -1].topk(8)
+    chance = torch.zeros(VOCAB).scatter(0, allowed, (best / 0.5).softmax(0))
+    found = model.generate(ids.expand(draws, 1), max_new_tokens=1, do_sample=True, temperature=0.5, top_k=8, seed=0)
+    counts = found[:, -1].bincount(minlength=VOCAB)
+    assert ((counts - draws * chance).abs() <= 4 * (draws * chance * (1 - chance)).sqrt()).all()
+
+
+IDS = torch.ones(2, 4, dtype=torch.long)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_new_tokens": 21}, "4 tokens and 21 new ones make 25.* 24 positions"),
+        ({"max_new_tokens": -1}, "max_new_tokens is -1"),
+        ({"temperature": -1}, "temperature is -1"),
+        ({"temperature": float("nan")}, "temperature is nan"),
+        ({"top_k": -1}, "top_k is -1"),
+        ({"top_p": 0}, "top_p is 0"),
+        ({"seed": -1}, "seed is -1"),
+        ({"input_ids": IDS[0]}, r"shape \[4\].* \[B, T\]"),
+        ({"input_ids": IDS[:, :0]}, "at least one token"),
+        ({"attention_mask": IDS[:, :3]}, r"attention_mask has shape \[2, 3\]"),
+        ({"attention_mask": IDS * torch.tensor([[1], [0]])}, "hides all of row 1"),
+    ],
+)
+def test_a_bad_request_fails_at_the_call(settings, message, model):
+    with pytest.raises(ValueError, match=message):
+        model.stream(**{"input_ids": IDS} | settings)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"input_ids": IDS}, "makes 8 tokens.* room for 6"),
+        ({"input_ids": IDS[:1, :1]}, "1 rows; the cache has 2"),
+        ({"input_ids": IDS[:, :1], "document_ids": IDS[:, :1]}, "cannot take document_ids"),
+        ({"input_ids": IDS[:, :1], "output_attentions": True}, "output_attentions"),
+    ],
+)
+@torch.no_grad()
+def test_a_refused_call_leaves_the_cache_as_it_was(inputs, message, model):
+    ids, cache = tokens(2, 6), KVCache(2, 6)
+    model(ids[:, :4], cache=cache)
+    with pytest.raises(ValueError, match=message):
+        model(**inputs, cache=cache)
+    assert_close(model(ids[:, 4:], cache=cache).logits, model(ids).logits[:, 4:])
+
+
+class Tape(TorchDispatchMode):
+    """A CUDA graph's rules on a CPU: a capture changes no tensor and reads none; a replay runs the ops, not Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.overwritten = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
+        if op._schema.is_mutable:
+            self.overwritten.append((args[0], args[0].clone()))
+        out = op(*args, **kwargs or {})
+        self.ops.append((op, args, kwargs or {}, out))
+        return out
+
+    @contextmanager
+    def capture(self, **_):
+        with self:
+            yield
+        for tensor, before in reversed(self.overwritten):
+            tensor.copy_(before)
+
+    @torch.no_grad()
+    def replay(self):
+        for op, args, kwargs, out in self.ops:
+            for old, new in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs)), strict=True):
+                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():  # a view needs no copy
+                    old.copy_(new)
+
+
+@torch.no_grad()
+def test_a_recorded_decode_step_replays(model, monkeypatch):
+    stand_ins = {"CUDAGraph": Tape, "graph": Tape.capture, "device": nullcontext, "Stream": object}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    batch, more, calls = padded_batch(), tokens(3, 5), []
+    plain, recorded = KVCache(3, 13), KVCache(3, 13)
+    for cache in (plain, recorded):
+        model(batch["input_ids"], batch["attention_mask"], cache=cache)
+    step = _graphed(lambda ids: calls.append(1) or model(ids, cache=recorded, logits_to_keep=1).logits)
+    for ids in more.split(1, 1):
+        assert_close(step(ids), model(ids, cache=plain).logits)
+    assert len(calls) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "seed": 0}])
+def test_a_cuda_graph_gives_the_same_tokens(settings, model, backend):
+    batch = padded_batch("cuda")
+    request = {"attention_mask": batch["attention_mask"], "max_new_tokens": 16} | settings
+    graphed = model.cuda().generate(batch["input_ids"], **request)
+    assert torch.equal(graphed, model.generate(batch["input_ids"], cuda_graph=False, **request))
