@@ -15,6 +15,7 @@ import torch
 from bench.machine import describe
 from bench.report import Report
 from bench.workload import workloads
+from gpt1_kernels import tuning_choices
 
 _REPORT = pytest.StashKey[Report]()
 _FIRST_FILES = ["test_step.py", "test_ops.py"]
@@ -104,6 +105,7 @@ def pytest_runtest_makereport(item, call):
         row["spread"] = (stats.max - stats.min) / 2 / stats.median if stats.rounds > 1 else None
     report = item.config.stash[_REPORT]
     report.add(row)
+    report.tuning = tuning_choices()
     report.save_json(item.config.getoption("report"))  # after every row, in case the next one kills the process
     benchmark.extra_info.update({key: row[key] for key in ("tokens_per_sec", "mfu", "ratio") if key in row})
     return outcome

@@ -23,6 +23,7 @@ def describe() -> dict[str, Any]:
     return {
         "hardware": host if device.type == "cpu" else f"{device_name(device)} (host: {host})",
         "backend": backend_name(device),
+        "disabled": os.environ.get("GPT1_DISABLE", ""),
         "versions": {name: version for name in _PACKAGES if (version := _version(name))},
         "peak_flops": listed or _matmul_rate(device),
         "peak_flops_source": "the maker's figure" if listed else "a large matmul, timed in this run",

@@ -17,6 +17,7 @@ from bench.workload import Workload
 Call = Callable[[], Any]
 WARMUP_CALLS = 3  # they compile and tune; a CUDA graph is captured by the call after them
 _PROFILED_CALLS = 2
+_FLUSH_FLOATS = {"cuda": 2**26, "cpu": 2**10}  # 256 MB outgrows every GPU's L2 cache; a CPU only rehearses
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
 
 
@@ -73,14 +74,22 @@ def _warm_up_on_cpu(build: Callable[[], Call], calls: int) -> tuple[Call, int]:
         for _ in range(calls + 1):
             call()
     changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return call, max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+    changes.sort(key=lambda event: event.start_ns())
+    return call, max(accumulate((event.nbytes() for event in changes), initial=0))
 
 
 def kernel_profile(call: Call, device: torch.device) -> list[dict[str, Any]]:
-    """Each kernel's launches and time in one call, longest first. On a CPU, PyTorch's ops stand for the kernels."""
+    """Each kernel's launches and time in one call, longest first. On a CPU, PyTorch's ops stand for the kernels.
+
+    A call starts with its inputs out of the cache. They are pushed out by `frac_`, which no contender uses, so that
+    its kernel can be left out by name.
+    """
     kind = device.type.upper()
+    filler = torch.zeros(_FLUSH_FLOATS[device.type], device=device)
+    clock()
     with profile(activities={ProfilerActivity.CPU, getattr(ProfilerActivity, kind)}, acc_events=True) as profiler:
         for _ in range(_PROFILED_CALLS):
+            filler.frac_()
             call()
         clock()
     kernels = [
@@ -90,6 +99,8 @@ def kernel_profile(call: Call, device: torch.device) -> list[dict[str, Any]]:
             "seconds": (event.self_device_time_total or event.self_cpu_time_total) / _PROFILED_CALLS / 1e6,
         }
         for event in profiler.key_averages()
-        if event.device_type == getattr(DeviceType, kind) and not event.is_user_annotation
+        if event.device_type == getattr(DeviceType, kind)
+        and not event.is_user_annotation
+        and "::frac_" not in event.key
     ]
     return sorted(kernels, key=lambda kernel: -kernel["seconds"])

@@ -4,6 +4,7 @@ A row is a dict with a `group`, a `name`, and either `seconds` or a `status` tha
 one table, and its first row is what the others are compared with.
 """
 
+import argparse
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from bench.plot import plot
 from gpt1 import atomic
 
 Row = dict[str, Any]
+_FORMAT_VERSION = 1
 _KERNELS_SHOWN = 25
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "seconds": ("wall ms", lambda seconds: _number(seconds * 1e3)),
@@ -23,7 +25,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "tokens_per_sec": ("tokens/sec", lambda rate: _number(rate)),
     "mfu": ("MFU", "{:.1%}".format),
     "peak_memory_bytes": ("peak MB", lambda size: _number(size / 1e6)),
-    "ratio": ("time ÷ first", "{:.2f}×".format),
+    "ratio": ("wall ÷ first", "{:.2f}×".format),
+    "kernel_ratio": ("kernel ÷ first", "{:.2f}×".format),
 }
 _NOT_NOTES = {*_COLUMNS, "group", "name", "status", "tokens", "flops", "kernels"}
 
@@ -32,6 +35,8 @@ _NOT_NOTES = {*_COLUMNS, "group", "name", "status", "tokens", "flops", "kernels"
 class Report:
     machine: dict[str, Any]
     rows: list[Row] = field(default_factory=list)
+    tuning: dict[str, Any] = field(default_factory=dict)  # what `gpt1_kernels.restore_tuning` takes
+    version: int = _FORMAT_VERSION
 
     def add(self, row: Row) -> None:
         """Append the row, and fill in what follows from its `seconds` and from the `tokens` and `flops` of a call."""
@@ -43,7 +48,8 @@ class Report:
         if "flops" in row:
             row["mfu"] = row["flops"] / row["seconds"] / self.machine["peak_flops"]
         first = self.groups()[row["group"]][0]
-        row["ratio"] = row["seconds"] / first["seconds"] if "seconds" in first else None
+        for ratio, time in {"ratio": "seconds", "kernel_ratio": "kernel_seconds"}.items():
+            row[ratio] = row[time] / first[time] if row.get(time) and first.get(time) else None
 
     def groups(self) -> dict[str, list[Row]]:
         groups: dict[str, list[Row]] = {}
@@ -58,7 +64,8 @@ class Report:
             f"- Hardware: {machine['hardware']}",
             "- Software: " + ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
             f"- Backend: {machine['backend']}"
-            + ("" if machine["backend"] == "triton" else ". These are PyTorch's ops: no Triton kernel was timed"),
+            + ("" if machine["backend"] == "triton" else ". These are PyTorch's ops: no Triton kernel was timed")
+            + (f". GPT1_DISABLE={machine['disabled']}" if machine["disabled"] else ""),
             f"- MFU is of {_number(machine['peak_flops'] / 1e9)} GFLOP/s: {machine['peak_flops_source']}",
         ]
         for group, rows in self.groups().items():
@@ -94,11 +101,25 @@ def join(folders: Sequence[Path]) -> Report:
     files = [path for folder in folders if (path := folder / "report.json").exists()]
     if not files:
         raise FileNotFoundError("no report.json in " + ", ".join(map(str, folders)))
-    saved = [json.loads(path.read_text(encoding="utf-8")) for path in files]
-    report = Report(saved[0]["machine"])
-    for run in saved:
-        for row in run["rows"]:
+    runs = [_load(path) for path in files]
+    report = Report(runs[0].machine)
+    for path, run in zip(files, runs, strict=True):
+        for key in ("hardware", "backend", "disabled", "versions"):
+            if run.machine[key] != report.machine[key]:
+                raise ValueError(f"{path} has {key} {run.machine[key]!r}, but {files[0]} has {report.machine[key]!r}")
+        report.tuning |= run.tuning
+        for row in run.rows:
             report.add(row)
+    return report
+
+
+def _load(path: Path) -> Report:
+    try:
+        report = Report(**json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is not a benchmark report: {error}") from None
+    if report.version != _FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {report.version}; this code reads {_FORMAT_VERSION}")
     return report
 
 
@@ -131,8 +152,11 @@ def _markdown(table: list[list[str]], text_columns: Sequence[int]) -> list[str]:
 
 
 if __name__ == "__main__":
-    out, *runs = map(Path, sys.argv[1:])
+    parser = argparse.ArgumentParser("python -m bench.report", description="Join the reports of several runs.")
+    parser.add_argument("out", type=Path, help="The folder to write.")
+    parser.add_argument("runs", type=Path, nargs="+", help="Folders that were given to --report.")
+    arguments = parser.parse_args()
     try:
-        join(runs).save(out)
-    except OSError as error:
+        join(arguments.runs).save(arguments.out)
+    except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")

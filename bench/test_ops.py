@@ -12,7 +12,10 @@ from bench.op_rivals import RIVALS, Rival, sdpa
 from bench.rivals import sdpa_choice
 from gpt1_kernels.check import Sizes, sample_inputs
 
-pytestmark = pytest.mark.benchmark(timer=clock)
+pytestmark = [
+    pytest.mark.benchmark(timer=clock),
+    pytest.mark.filterwarnings("ignore:.*sdp_utils"),  # SDPA warns of each backend that it refuses; the row says so
+]
 
 _WITH_DROPOUT = ("causal_attention", "residual_layer_norm", "embedding")
 CASES = [

@@ -1,0 +1,73 @@
+"""The benchmark suite itself, on a tiny model. No test here looks at how long anything took."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from bench.measure import kernel_profile, measure
+from bench.workload import workloads
+
+ROOT = Path(__file__).parents[2]
+WITHOUT_TRANSFORMERS = "import sys, pytest; sys.modules['transformers'] = None; sys.exit(pytest.main())"
+
+
+def test_the_command_reports_without_transformers(tmp_path, device):
+    steps = "(fused or sdpa_eager or transformers_eager) and plain"
+    selection = f"{steps} or fused-graph or bias_gelu-both-ours"
+    arguments = [
+        "bench/test_step.py",
+        "bench/test_ops.py",
+        "--benchmark-only",
+        "--tiny",
+        "--batches=2",
+        "-k",
+        selection,
+    ]
+    arguments += [f"--report={tmp_path}", f"--benchmark-json={tmp_path / 'saved.json'}", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-c", WITHOUT_TRANSFORMERS, *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for words in ("tokens/sec", "MFU", "peak MB", "kernel ms", "tiny model, 2 × 32", "transformers is not installed"):
+        assert words in done.stdout
+    assert "no Triton kernel was timed" in done.stdout
+
+    ours, graph, rival, absent, op = json.loads((tmp_path / "report.json").read_bytes())["rows"]
+    assert ours["tokens_per_sec"] == pytest.approx(64 / ours["seconds"])
+    assert rival["ratio"] == pytest.approx(rival["seconds"] / ours["seconds"])
+    assert ours["peak_memory_bytes"] > 16 * (250 * 64 + 12 * 64**2)  # weights, gradients and two moments
+    assert ("seconds" in graph) == (device.type == "cuda")
+    assert absent["status"] == "transformers is not installed"
+    assert op["group"].startswith("bias_gelu, forward and backward")
+    saved = json.loads((tmp_path / "saved.json").read_bytes())
+    assert {"tokens_per_sec", "mfu", "peak_memory_bytes"} <= set(saved["benchmarks"][0]["extra_info"])
+    assert len(saved["report"]["rows"]) == 5
+    assert "gpt1.GPT(fused=True)" in (tmp_path / "kernels.md").read_text(encoding="utf-8")
+    assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_running_out_of_memory_is_a_row_and_other_errors_are_failures():
+    (workload,) = workloads([1], [0.0], tiny=True)
+    with pytest.raises(pytest.skip.Exception, match="out of memory"):
+        measure(mock.MagicMock(), mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")), workload, 1)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        measure(mock.MagicMock(), mock.Mock(side_effect=RuntimeError("an illegal memory access")), workload, 1)
+
+
+def test_a_profile_counts_the_launches_of_one_call_and_nothing_else(device):
+    x = torch.ones(8, device=device)
+    kernels = kernel_profile(lambda: x.sin_().sin_().sin_().cos_(), device)
+    assert sorted(("::sin_" in kernel["name"], kernel["launches"]) for kernel in kernels) == [(False, 1), (True, 3)]
+
+
+def test_a_gpu_gets_the_papers_batch_in_bf16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    (workload,) = workloads(None, [0.1], tiny=False)
+    assert workload.title() == "64 × 512, bfloat16, model dropout 0.1"
+    assert (workload.config.n_layer, workload.config.vocab_size, workload.brief) == (12, 40_478, False)
