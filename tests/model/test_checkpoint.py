@@ -249,6 +249,7 @@ def test_a_hub_name_opens_offline_from_the_cache(model, tmp_path, monkeypatch):
     assert_same_weights(GPT.from_pretrained("owner/gpt"), model)
 
 
+@pytest.mark.exhaustive
 def test_the_released_weights():
     name = "openai-community/openai-gpt"
     if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
