@@ -125,8 +125,9 @@ def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, s
         return best
     if columns.default_header:
         size = len(columns.default_header)
-        fits = Counter(sep for n, sep, names in candidates if size in (len(names), lines[n - 1].count(sep) + 1))
-        return 0, max(_SEPARATORS, key=fits.__getitem__), list(columns.default_header)
+        enough = Counter(sep for n, sep, _ in candidates if lines[n - 1].count(sep) + 1 >= size)
+        exact = Counter(sep for n, sep, names in candidates if size in (len(names), lines[n - 1].count(sep) + 1))
+        return 0, max(_SEPARATORS, key=lambda sep: (enough[sep], exact[sep])), list(columns.default_header)
     return max(candidates[: len(_SEPARATORS)], key=lambda found: len(found[2]))  # for the message on what is missing
 
 

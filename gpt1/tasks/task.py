@@ -1,5 +1,7 @@
 """What a task is: a kind of input, the columns that hold it, and how it is scored."""
 
+import functools
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -91,6 +93,8 @@ class Task:
         return examples
 
 
+@functools.lru_cache(1024)  # a column of labels repeats a few names
 def plain(name: str) -> str:
-    """A name without the differences of case and spacing that typing brings."""
-    return " ".join(name.casefold().split())
+    """A name without the differences of case, spacing and Unicode form that typing and pasting bring."""
+    visible = "".join(letter for letter in name if unicodedata.category(letter) != "Cf")
+    return " ".join(unicodedata.normalize("NFKC", visible).casefold().split())

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+import gpt1
+from tests.tasks.support import WORDS
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    """A name that is not a folder is looked up in the hub's local cache, and no further."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """Each of WORDS is one token."""
+    return gpt1.Tokenizer.train([" ".join(WORDS)], 300)
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory, tokenizer):
+    """A folder as pretraining leaves it, with random weights. Only the head will have dropout."""
+    folder = tmp_path_factory.mktemp("pretrained")
+    sizes = {"vocab_size": len(tokenizer), "n_positions": 160, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    torch.manual_seed(0)
+    gpt1.GPT(gpt1.Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,89 @@
+"""Packed batches against the paper's formulas, worked one sequence at a time in float64."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gpt1
+from gpt1.tasks.packing import pack
+from gpt1.tasks.predictor import with_head
+from gpt1.tasks.transform import Specials, encode
+from gpt1_kernels.accuracy import error_floor
+from tests.tasks.support import KINDS, examples
+
+
+def build(kind, tokenizer, dropout=0.0):
+    size = len(tokenizer)
+    config = gpt1.Config(size + 3, 16, n_embd=32, n_layer=1, n_head=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    model = with_head(gpt1.GPT(config), KINDS[kind], dropout)
+    with torch.no_grad():  # fresh attention is flat, which would hide a leak between sequences
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.2)
+    encoded = encode(KINDS[kind], examples(kind, 4), tokenizer, Specials(size, size + 1, size + 2), 16)
+    return model, [one._replace(target=one.target / 1000) if kind == "regression" else one for one in encoded]
+
+
+def packed_loss(model, encoded, lm_weight):
+    batch = {name: tensor.to(model.head.weight.device) for name, tensor in pack(encoded).items()}
+    return model.loss(batch, len(encoded), sum(one.size - len(one.sequences) for one in encoded), lm_weight)
+
+
+def papers_loss(kind, model, encoded, lm_weight):
+    task_losses, token_losses = [], []
+    for one in encoded:
+        states = []
+        for sequence in one.sequences:
+            ids = torch.tensor(sequence, device=model.head.weight.device).long()
+            hidden = model.gpt.transformer(ids[None]).last_hidden_state[0]
+            states.append(hidden[-1])
+            token_losses.append(F.cross_entropy(model.gpt.lm_head(hidden[:-1]), ids[1:], reduction="none"))
+        outputs = model.head(torch.stack(states))[:, 0] if kind == "choice" else model.head(sum(states))
+        task_losses.append(
+            (outputs[0] - one.target) ** 2 if kind == "regression" else -outputs.log_softmax(0)[one.target]
+        )
+    return torch.stack(task_losses).mean() + lm_weight * torch.cat(token_losses).mean()
+
+
+def measure(model, loss):
+    """The loss and all the gradients."""
+    gradients = torch.autograd.grad(loss, [parameter for parameter in model.parameters() if parameter.requires_grad])
+    return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def assert_follows_the_paper(kind, tokenizer, device, lm_weight):
+    model, encoded = build(kind, tokenizer)
+    eager = copy.deepcopy(model.to(device))
+    eager.gpt.transformer.fused = False
+    exact = copy.deepcopy(eager).double()
+    ours = measure(model, packed_loss(model, encoded, lm_weight))
+    theirs, truth = (measure(rival, papers_loss(kind, rival, encoded, lm_weight)) for rival in (eager, exact))
+    for value, rival, true in zip(ours, theirs, truth, strict=True):
+        floor = error_floor(torch.float32, device) * true.abs().max()
+        assert (value - true).abs().max() <= 2 * (rival - true).abs().max() + floor
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_loss_and_gradients(kind, backend, tokenizer, device):
+    assert_follows_the_paper(kind, tokenizer, device, lm_weight=0.5)
+
+
+def test_without_the_language_model_loss(tokenizer, device):
+    assert_follows_the_paper("entailment", tokenizer, device, lm_weight=0)
+
+
+def test_a_questions_choices_share_one_dropout_mask(tokenizer):
+    model, encoded = build("choice", tokenizer, dropout=0.5)
+    same_choices = encoded[0]._replace(sequences=encoded[0].sequences[:1] * 2)
+    first, second = model.train()(pack([same_choices] * 2))
+    assert torch.allclose(first[0], first[1], atol=1e-6)
+    assert not torch.allclose(first, second)
+
+
+def test_outputs_stay_in_full_precision_under_autocast(tokenizer):
+    model, encoded = build("regression", tokenizer)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = model(pack(encoded))
+    assert outputs.dtype == torch.float32
+    assert not torch.equal(outputs, outputs.bfloat16().float())
