@@ -53,6 +53,7 @@ def pretrain(
     clip: Annotated[float, _recipe("The limit on the gradient's norm; 0 for none.")] = 1.0,
     precision: Annotated[str, _recipe("auto, fp32, bf16 or fp16.")] = "auto",
     seed: Annotated[int, _recipe("For the weights, the windows and dropout.")] = 0,
+    tuning: Annotated[Path | None, _recipe("Use the kernel choices of this run's folder, to repeat it.")] = None,
     device: Annotated[str, _running("auto, cpu, cuda or cuda:N.")] = "auto",
     micro_batch_size: Annotated[int | None, _running("Windows in one pass. Default: what should fit.")] = None,
     recompute: Annotated[bool, _running("Activation checkpointing: less memory, more time.")] = False,
@@ -83,8 +84,11 @@ def pretrain(
     options = Options(micro_batch_size, eval_every, save_minutes, cuda_graph, tensorboard)
     out = out.expanduser()
     corpus = Corpus(text, field=field, unwrap=unwrap, encoding=encoding, exclude=out) if text else python_manual()
+    # `exclude` spares a source that is the run's folder itself, and that holds the log.
     corpus.files = [path for path in corpus.files if path.resolve() != (out / METRICS).resolve()]
     with open_run(out, device) as run:
+        if tuning and not run.resumed:
+            run.use_tuning(tuning.expanduser())
         pretraining.pretrain(run, corpus, plan, options)
 
 

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from torch import Tensor
 
 from gpt1.training.hardware import device_name, peak_flops
-from gpt1.training.run import Run
+from gpt1.training.run import Run, begins_with
 
 METRICS = "metrics.jsonl"
 _MAX_LAG = 4  # steps that the host may be ahead of the GPU
@@ -136,6 +136,8 @@ class Monitor(ExitStack):
 
 def _keep_lines(path: Path, count: int) -> None:
     """Drop the lines of steps that came after the checkpoint, and are about to be repeated."""
+    if not count and not begins_with(path, b'{"step": 1, "loss": '):
+        raise ValueError(f"{path.parent} already holds {path.name}, and no run to resume; choose another --out")
     if path.exists():
         with path.open("r+b") as file:
             file.truncate(sum(len(line) for line in islice(file, count) if line.endswith(b"\n")))

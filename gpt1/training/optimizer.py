@@ -33,6 +33,8 @@ class AdamW:
     ) -> None:
         self.betas, self.eps, self.weight_decay, self.clip, self.scale_loss = betas, eps, weight_decay, clip, scale_loss
         self.params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+        if not self.params:
+            raise ValueError("the model has no parameter that requires a gradient")
         device = next(iter(self.params.values())).device
         self.rates = torch.as_tensor(lr, dtype=torch.float32, device=device).flatten()
         self.applied = torch.zeros((), dtype=torch.int64, device=device)

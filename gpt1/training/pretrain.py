@@ -19,8 +19,10 @@ from gpt1.training.loop import Options, Recipe, Run, train
 from gpt1.training.perplexity import perplexity
 from gpt1.training.presets import PRESETS, preset
 from gpt1.training.recipe import check_range
+from gpt1.training.run import begins_with
 from gpt1.training.windows import Windows
 from gpt1_kernels import backend_name
+from gpt1_kernels.check import quick_check
 
 _LONG_RUN = 1000  # steps, from which the kernels are checked first
 _SAMPLE_TOKENS = 40
@@ -109,10 +111,12 @@ def pretrain(run: Run, corpus: Corpus, plan: Plan, options: Options) -> None:
     )
     if recipe.warmup >= steps > 1:
         run.console.print(f"The run ends within its {recipe.warmup:,} steps of warm-up; --warmup shortens them.")
+    finished = run.step == steps
+    if plan.fused and steps >= _LONG_RUN and not finished:
+        quick_check(world.device, dtype)
     if not run.resumed:
         with autocast(world.device, dtype):
             job.evaluate(model.eval(), 0)
-    finished = run.step == steps
     eval_every = options.eval_every or min(max(steps // 10, 100), 2000)
     train(run, model, job, recipe, dataclasses.replace(options, micro_batch_size=rows, eval_every=eval_every))
     if world.is_main:
@@ -124,9 +128,11 @@ def pretrain(run: Run, corpus: Corpus, plan: Plan, options: Options) -> None:
 
 def _refuse_to_overwrite(run: Run, plan: Plan) -> None:
     """A run writes these files only after its first checkpoint, so without one they are somebody else's."""
-    names = ["config.json", "model.safetensors"]
+    names = ["config.json", "model.safetensors", "loss.png"]
     if not plan.tokenizer or Path(plan.tokenizer).resolve() != run.folder.resolve():
         names.append("tokenizer.json")
+    if not begins_with(run.folder / "tokens.bin", b'{"format": '):  # ours comes before any checkpoint
+        names.append("tokens.bin")
     if not run.resumed and (found := [name for name in names if (run.folder / name).exists()]):
         raise ValueError(f"{run.folder} already holds {found[0]}, and no run to resume; choose another --out")
 

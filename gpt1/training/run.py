@@ -29,12 +29,17 @@ class Run:
         self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not world.is_main)
         self._path = folder / CHECKPOINT
         self.resumed = self._path.exists()
-        saved = self._read_header() if self.resumed else {}
+        saved = _read_header(self._path) if self.resumed else {}
         self.step: int = saved.get("step", 0)
         self.state: dict[str, Any] = saved.get("state", {})
         self.settings: dict[str, Any] = saved.get("settings", {})
-        if tuning := saved.get("tuning"):
-            restore_tuning(tuning[world.rank % len(tuning)])
+        if self.resumed:
+            self.use_tuning(folder)
+
+    def use_tuning(self, folder: Path) -> None:
+        """Make the kernels' choices those of the run in `folder`. They decide the order of sums, so the last bits."""
+        by_rank = _read_header(folder / CHECKPOINT)["tuning"]
+        restore_tuning(by_rank[self.world.rank % len(by_rank)])
 
     def require(self, **settings: Any) -> None:
         """Record JSON-safe settings that decide the result, and refuse any that differ from the saved run's."""
@@ -59,7 +64,10 @@ class Run:
         header = {"format": FORMAT, "step": self.step, "settings": self.settings, "state": self.state, "tuning": tuning}
         try:
             with atomic.write_file(self._path) as path:
+                path.touch()
+                mode = path.stat().st_mode  # safetensors would leave a file that only its owner can read
                 save_file(tensors, path, {"gpt1.run": json.dumps(header)})
+                path.chmod(mode)
         except (SafetensorError, OSError) as error:
             raise OSError(f"could not save {self._path}; any earlier checkpoint is intact: {error}") from error
 
@@ -73,15 +81,24 @@ class Run:
                     raise ValueError(f"{self._path} has no {name} of shape {list(tensor.shape)}")
                 tensor.copy_(file.get_tensor(name))
 
-    def _read_header(self) -> dict[str, Any]:
-        try:
-            with safe_open(self._path, "pt") as file:
-                header = json.loads((file.metadata() or {})["gpt1.run"])
-        except (SafetensorError, KeyError, ValueError) as error:
-            raise ValueError(f"{self._path} is damaged, or is not a run's checkpoint: {error}") from error
-        if header["format"] > FORMAT:
-            raise ValueError(f"{self._path} has format {header['format']}; this gpt1 reads up to {FORMAT}: upgrade it")
-        return header
+
+def _read_header(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["gpt1.run"])
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or is not a run's checkpoint: {error}") from error
+    if header["format"] > FORMAT:
+        raise ValueError(f"{path} has format {header['format']}; this gpt1 reads up to {FORMAT}: upgrade it")
+    return header
+
+
+def begins_with(path: Path, start: bytes) -> bool:
+    """Whether a killed run could have left this file, which may be missing or cut short."""
+    if not path.exists():
+        return True
+    with path.open("rb") as file:
+        return start.startswith(file.read(len(start)))
 
 
 @contextmanager
@@ -98,4 +115,7 @@ def open_run(folder: str | Path, device: str = "auto") -> Iterator[Run]:
                     raise ValueError(f"another run is using {folder}; stop it, or choose another --out") from None
                 except OSError as error:
                     raise OSError(f"cannot write to the folder {folder}: {error.strerror}") from error
-        yield Run(folder, world)
+        run = Run(folder, world)
+        if len(set(world.gather((folder.exists(), run.step)))) > 1:
+            raise ValueError(f"the processes see different contents in {folder}; put --out on a disk that all share")
+        yield run

@@ -25,6 +25,7 @@ class Work(NamedTuple):
     batches: list[dict[str, Tensor]]
     totals: dict[str, int]
     weight: int
+    pass_size: int
 
 
 class _Loss(nn.Module):
@@ -77,7 +78,7 @@ class Step:
         passes = -(-len(mine) // (self.micro_batch_size or len(mine)))
         size = -(-len(mine) // passes)
         batches = [self.job.collate(mine[start : start + size]) for start in range(0, len(mine), size)]
-        return Work(step, batches, self.job.totals(examples), weight)
+        return Work(step, batches, self.job.totals(examples), weight, size)
 
     def __call__(self, work: Work) -> Tensor:
         """Returns [loss, rate, gradient norm, skipped] on the device, without waiting for it."""
@@ -90,7 +91,13 @@ class Step:
         # Dropout depends on nothing but these three, so there is no random state to save, or for a hook to disturb.
         entropy = np.random.SeedSequence(self.seed, spawn_key=(work.step, self.world.rank))
         self._generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
-        return self._run(batches, work.totals, work.weight)
+        try:
+            return self._run(batches, work.totals, work.weight)
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"{self.world.device} ran out of memory with {work.pass_size} examples in one pass; "
+                "a lower --micro-batch-size gives the same update"
+            ) from error
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.world.device, non_blocking=True) if self._on_gpu else tensor

@@ -47,12 +47,18 @@ class World:
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
-        """The other processes enter once the main one has left, and so find what it has written."""
+        """The other processes enter once the main one has left, and so find what it has written, or share its error."""
         if not self.is_main:
-            dist.barrier(self.hosts)
-        yield
-        if self.is_main and self.size > 1:
-            dist.barrier(self.hosts)
+            if message := self.gather("")[0]:
+                raise ValueError(message)
+            yield
+            return
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            self.gather(str(error) or repr(error))
+            raise
+        self.gather("")
 
 
 @contextmanager

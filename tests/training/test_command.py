@@ -1,0 +1,196 @@
+import gzip
+import json
+import math
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gpt1
+from gpt1.training.corpus import Corpus, token_file
+from tests.training.support import assert_same_run, child_environment, command, metrics, pretrain, pretrain_words
+
+FROM_MODEL = {"vocab_size": None, "n_layer": None, "n_embd": None}
+
+
+def losses_printed(out):
+    return [float(loss) for loss in re.search(r"([\d.]+) before, ([\d.]+) after", out).groups()]
+
+
+def test_a_run_logs_each_step_and_draws_its_curve(finished):
+    lines = metrics(finished)
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert all(line[name] > 0 for line in lines for name in ("loss", "lr", "tokens_per_sec"))
+    assert lines[-1]["perplexity"] == pytest.approx(math.exp(lines[-1]["held_out_loss"]))
+    assert (finished / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert (finished / "checkpoint.safetensors").stat().st_mode == (finished / "config.json").stat().st_mode
+
+
+def test_the_folder_loads_here_and_in_transformers(finished):
+    transformers = pytest.importorskip("transformers")
+    ids = gpt1.Tokenizer.from_pretrained(finished).encode("The queen left a café.")
+    assert transformers.AutoTokenizer.from_pretrained(finished)("The queen left a café.").input_ids == ids
+    models = gpt1.GPT.from_pretrained(finished), transformers.AutoModelForCausalLM.from_pretrained(finished)
+    torch.testing.assert_close(*(model(torch.tensor([ids])).logits for model in models))
+
+
+def test_with_no_text_it_learns_pythons_manual(tmp_path, capsys):
+    assert pretrain(out=tmp_path, steps=30, held_out=0.005) == 0
+    out = capsys.readouterr().out
+    before, after = losses_printed(out)
+    assert after < before - 0.3
+    assert "Backend: torch" in out and re.search(r"Sample: the\S* \S+", out)
+
+
+def test_a_finished_run_only_restores_its_files(tmp_path, text, finished, capsys):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").unlink()
+    assert pretrain(text, out=tmp_path) == 0
+    assert "already finished" in capsys.readouterr().out
+    assert metrics(tmp_path) == metrics(finished)
+    assert (tmp_path / "model.safetensors").read_bytes() == (finished / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1", "utf-16", "jsonl.gz"])
+def test_text_saved_another_way_trains_the_same_model(tmp_path, text, finished, encoding):
+    story, path = text.read_text("utf-8"), tmp_path / f"story.{encoding}"
+    if encoding == "jsonl.gz":
+        path.write_bytes(gzip.compress(json.dumps({"body": story}).encode()))
+    else:
+        path.write_bytes(story.replace("\n", "\r\n").encode(encoding))
+    assert pretrain(path, out=tmp_path / "run", field="body") == 0
+    assert_same_run(tmp_path / "run", finished)
+
+
+@pytest.mark.parametrize("out", [".", "run"])
+def test_a_run_inside_its_corpus_does_not_read_itself(tmp_path, text, finished, out):
+    shutil.copy(text, tmp_path)
+    assert [pretrain(tmp_path, out=tmp_path / out) for _ in range(2)] == [0, 0]
+    assert_same_run(tmp_path / out, finished)
+
+
+def test_model_continues_from_its_weights_and_vocabulary(tmp_path, text, finished, capsys):
+    assert pretrain(text, out=tmp_path, model=finished, **FROM_MODEL) == 0
+    before, after = losses_printed(capsys.readouterr().out)
+    assert after < before == round(metrics(finished)[-1]["held_out_loss"], 3)
+    assert (tmp_path / "tokenizer.json").read_bytes() == (finished / "tokenizer.json").read_bytes()
+
+
+def test_an_existing_vocabulary_is_used(tmp_path, text):
+    tokenizer = gpt1.Tokenizer.train("the quick brown fox jumps over a lazy dog at the café.\n", 160)
+    tokenizer.save_pretrained(tmp_path / "words")
+    assert pretrain(text, out=tmp_path / "run", tokenizer=tmp_path / "words", vocab_size=None) == 0
+    assert gpt1.Tokenizer.from_pretrained(tmp_path / "run").fingerprint == tokenizer.fingerprint
+    assert gpt1.GPT.from_pretrained(tmp_path / "run").config.vocab_size == len(tokenizer)
+
+
+def test_recomputing_changes_nothing(tmp_path, text, finished):
+    assert pretrain(text, out=tmp_path, recompute=True) == 0
+    assert_same_run(tmp_path, finished)
+
+
+def test_epochs_set_the_length_and_nothing_need_be_held_out(tmp_path, text, capsys):
+    assert pretrain(text, out=tmp_path, steps=None, epochs=0.5, held_out=0) == 0
+    tokens = int(re.search(r"Text: ([\d,]+)", capsys.readouterr().out)[1].replace(",", ""))
+    assert len(metrics(tmp_path)) == pytest.approx(0.5 * tokens / (4 * 16), abs=1)
+    assert "held_out_loss" not in metrics(tmp_path)[-1]
+
+
+def test_only_a_long_run_checks_the_kernels_and_a_mismatch_stops_it(tmp_path, text, monkeypatch):
+    def mismatch(device, dtype):
+        raise ValueError(f"wrong on {device} in {dtype}")
+
+    monkeypatch.setattr("gpt1.training.pretrain.quick_check", mismatch)
+    assert pretrain(text, out=tmp_path, steps=1000, precision="bf16") == "error: wrong on cpu in torch.bfloat16"
+    assert not (tmp_path / "metrics.jsonl").exists()
+    assert pretrain(text, out=tmp_path) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"steps": 7}, "steps is 7, but was 6"),
+        ({"batch_size": 2, "context": 8}, "batch_size is 2, but was 4; context is 8, but was 16"),
+        ({"n_embd": 64}, "n_embd is 64, but was 32"),
+        ({"dropout": 0}, "attn_pdrop is 0.0, but was 0.1"),
+        ({"no_unwrap": True}, "text is "),
+    ],
+)
+def test_a_conflict_with_the_saved_run_is_named(text, finished, flags, words):
+    before = {path: path.read_bytes() for path in finished.rglob("*") if path.is_file()}
+    assert words in pretrain(text, out=finished, **flags)
+    assert {path: path.read_bytes() for path in finished.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"steps": 0}, "steps is 0"),
+        ({"epochs": 2}, "--steps or --epochs"),
+        ({"lr": "nan"}, "lr is nan"),
+        ({"batch_size": 0}, "batch_size is 0"),
+        ({"micro_batch_size": -1}, "micro_batch_size is -1"),
+        ({"context": 1}, "context is 1"),
+        ({"context": 100_000}, "too few for one window of 100,000"),
+        ({"n_head": 5}, "multiple of n_head, 5"),
+        ({"dropout": 2}, "is 2.0"),
+        ({"preset": "huge"}, "tiny, small, gpt1"),
+        ({"precision": "int8"}, "precision is 'int8'"),
+        ({"model": "anything"}, "--model sets its own"),
+    ],
+)
+def test_a_bad_setting_is_one_line_and_leaves_the_folder_usable(tmp_path, text, flags, words):
+    error = pretrain(text, out=tmp_path, **flags)
+    assert words in error and "\n" not in error
+    assert not (tmp_path / "metrics.jsonl").exists()
+    assert pretrain(text, out=tmp_path, steps=1) == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(b"Too short.", "too few for one window"), (bytes(range(256)) * 9, "binary"), (b"", "no text"), (None, "no such")],
+    ids=["short", "binary", "empty", "missing"],
+)
+def test_bad_text_is_one_line(tmp_path, content, words):
+    if content is not None:
+        (tmp_path / "bad.txt").write_bytes(content)
+    error = pretrain(tmp_path / "bad.txt", out=tmp_path / "run")
+    assert words in error and "\n" not in error
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_an_unwritable_folder_ends_the_real_command_with_one_line(text):
+    words = [sys.executable, "-m", "gpt1", *pretrain_words(text, out=text / "run")]  # not even root can write there
+    done = subprocess.run(words, env=child_environment(), capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert done.stderr.startswith(f"error: cannot write to the folder {text / 'run'}")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "loss.png", "metrics.jsonl", "tokens.bin"])
+def test_somebody_elses_file_is_not_overwritten(tmp_path, text, name):
+    (tmp_path / name).write_text('{"mine": 1}\n')
+    assert f"already holds {name}" in pretrain(text, out=tmp_path)
+    assert (tmp_path / name).read_text() == '{"mine": 1}\n'
+
+
+@pytest.mark.parametrize(("context", "batch_size"), [(16, 64), (7, 5)])
+def test_perplexity_predicts_each_token_once(tmp_path, text, finished, capsys, context, batch_size):
+    path = tmp_path / "page.txt"
+    path.write_text(text.read_text("utf-8")[:600], "utf-8")
+    ids = torch.tensor(token_file(Corpus(path), gpt1.Tokenizer.from_pretrained(finished), tmp_path).ids.tolist())
+    model = gpt1.GPT.from_pretrained(finished, fused=False)
+    logits = torch.cat([model(part[None]).logits[0] for part in ids[:-1].split(context - 1)])
+    loss = F.cross_entropy(logits, ids[1:]).item()
+
+    assert command("perplexity", finished, path, "--context", context, "--batch-size", batch_size, "--device=cpu") == 0
+    printed = re.fullmatch(r"perplexity (\S+) \(loss (\S+) over (\d+) tokens\)\n", capsys.readouterr().out)
+    assert float(printed[1]) == pytest.approx(math.exp(loss), abs=0.01)
+    assert (float(printed[2]), int(printed[3])) == (pytest.approx(loss, abs=1e-4), len(ids) - 1)
+
+
+def test_perplexity_names_a_context_past_the_models(text, finished):
+    assert "context is 17; it must be from 2 to 16" in command("perplexity", finished, text, "--context", 17)
