@@ -1,1 +1,1 @@
-"""Dropout masks, one bit an element, which the other kernels read."""
+"""Dropout as random bits, 32 at a time, which the other kernels share."""

@@ -1,0 +1,178 @@
+"""What the attention passes share: how a head is cut into tiles, and which scores in a tile count.
+
+Q, K and V are read where the projection left them, [B, T, 3, H, Dh]. A tile of scores is BLOCK queries by BLOCK keys.
+The grid is one axis, with one head's tiles next to each other, so that they find its keys and values in the L2 cache.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt1_kernels.attention.spans import SPAN_ALIGNMENT
+from gpt1_kernels.dropout.kernel import draw_words
+from gpt1_kernels.runtime.backend import full_precision
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+_SPAN_ALIGNMENT = tl.constexpr(SPAN_ALIGNMENT)
+
+
+class Shape(NamedTuple):
+    """The last arguments of every attention kernel."""
+
+    batch: int
+    length: int
+    heads: int
+    head_size: int
+    block: int
+    ragged: bool  # the last tile is not full
+    precision: str
+
+    @classmethod
+    def of(cls, qkv: Tensor) -> "Shape":
+        batch, length, _, heads, head_size = qkv.shape
+        block = 32 if qkv.dtype == torch.float32 else 64
+        precision = "tf32" if qkv.dtype == torch.float32 and not full_precision(qkv.dtype) else "ieee"
+        return cls(batch, length, heads, head_size, block, length % block != 0, precision)
+
+    @property
+    def tiles(self) -> int:
+        return (self.length + self.block - 1) // self.block
+
+
+def grid(a: Any) -> tuple[int]:
+    return (a.batch * a.HEADS * triton.cdiv(a.length, a.BLOCK),)
+
+
+def draw_keep_bits(seed: Tensor, site: int, shape: Shape, keep: int) -> Tensor:
+    """One bit a score, made once for all three passes, and only for tiles on or under the diagonal.
+
+    A row of the result is one tile, [BLOCK / 32 words, BLOCK queries]. `keep_mask` gives the order within a word.
+    """
+    tiles = shape.batch * shape.heads * (shape.tiles * (shape.tiles + 1) // 2)
+    return draw_words(seed, site, tiles, shape.block * shape.block // 32, keep)
+
+
+@triton.jit
+def keep_mask(
+    bits: tl.tensor,
+    head: tl.tensor,
+    tiles: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Which scores of tile (i, j) dropout keeps. `query` and `key` run from 0 to BLOCK, one along each axis.
+
+    Tensor cores leave keys 8n + 2t + e of a query with thread t. Their bit is 8t + 2n + e, so a thread shifts once,
+    then tests constant bits of one byte.
+    """
+    tile = bits + (head * (tiles * (tiles + 1) // 2) + (i * (i + 1) // 2 + j)) * (BLOCK * BLOCK // 32)
+    word = tl.load(tile + query)
+    if BLOCK == 64:
+        word = tl.where(key < 32, word, tl.load(tile + BLOCK + query))
+    return (word >> (key & 6) * 4) & (1 << ((key >> 2 & 6) + (key & 1))) != 0
+
+
+@triton.jit
+def locate(length: tl.tensor, HEADS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's batch row, head, their joint index, its place among the head's tiles, and their number."""
+    tiles = tl.cdiv(length, BLOCK)
+    head = tl.program_id(0) // tiles
+    return (head // HEADS).to(tl.int64), head % HEADS, head.to(tl.int64), tl.program_id(0) % tiles, tiles
+
+
+@triton.constexpr_function
+def padded(head_size: int) -> int:
+    return max(16, 1 << (head_size - 1).bit_length())
+
+
+@triton.jit
+def _tile(
+    base: tl.tensor,
+    index: tl.tensor,
+    length: tl.tensor,
+    STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tuple:
+    row, dim = tl.arange(0, BLOCK)[:, None], tl.arange(0, padded(SIZE))[None, :]
+    inside = dim < SIZE
+    if RAGGED:
+        inside &= row < length - index * BLOCK
+    return base + tl.cast(index, tl.int64) * (BLOCK * STRIDE) + (row * STRIDE + dim), inside
+
+
+@triton.jit
+def load_tile(
+    base: tl.tensor,
+    index: tl.tensor,
+    length: tl.tensor,
+    STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """The `index`-th BLOCK tokens of one head, whose tokens lie STRIDE apart. Zero past the length or the head size."""
+    pointers, inside = _tile(base, index, length, STRIDE, SIZE, BLOCK, RAGGED)
+    return tl.load(pointers, inside, other=0.0)
+
+
+@triton.jit
+def store_tile(
+    base: tl.tensor,
+    index: tl.tensor,
+    values: tl.tensor,
+    length: tl.tensor,
+    STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    pointers, inside = _tile(base, index, length, STRIDE, SIZE, values.shape[0], RAGGED)
+    tl.store(pointers, values, inside)
+
+
+@triton.jit
+def first_tile(spans: tl.tensor, batch: tl.tensor, length: tl.tensor, i: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The first tile of keys that query tile i can see. Earlier ones hold other documents, and are skipped."""
+    first = 0 * i
+    if spans is not None:
+        first = tl.load(spans + 2 * batch * _span_stride(length) + i * BLOCK) // BLOCK
+    return first
+
+
+@triton.jit
+def load_reach(spans: tl.tensor, batch: tl.tensor, length: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """For each key, the end of the queries that see it."""
+    return tl.load(spans + (2 * batch + 1) * _span_stride(length) + key)
+
+
+@triton.jit
+def _span_stride(length: tl.tensor) -> tl.tensor:
+    return tl.cdiv(length, _SPAN_ALIGNMENT) * _SPAN_ALIGNMENT
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor,
+    spans: tl.tensor,
+    batch: tl.tensor,
+    length: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    DIAGONAL: tl.constexpr,
+) -> tl.tensor:
+    """A query sees a key if key <= query < reach[key]. Only diagonal tiles need the first test."""
+    BLOCK: tl.constexpr = scores.shape[0]
+    if DIAGONAL:
+        scores = tl.where(key <= query, scores, -float("inf"))
+    if spans is not None:
+        scores = tl.where(i * BLOCK + query < load_reach(spans, batch, length, j * BLOCK + key), scores, -float("inf"))
+    return scores

@@ -1,0 +1,127 @@
+"""Post-norm transformer blocks: checks made once for the stack, one seed, and one autograd node a block."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from gpt1_kernels.attention.op import MAX_HEAD_SIZE
+from gpt1_kernels.attention.spans import check_masks, make_spans
+from gpt1_kernels.dropout.seed import draw_seed, keep_rate
+from gpt1_kernels.runtime.backend import DTYPES, MAX_WIDTH, all_use_triton, full_precision, matmul_dtype
+from gpt1_kernels.runtime.checks import check_choice, check_device, check_fraction, check_shape
+from gpt1_kernels.runtime.compiling import skip_absent_grads
+
+
+class BlockWeights(NamedTuple):
+    """Matrices are [in, out]."""
+
+    qkv: Tensor
+    qkv_bias: Tensor
+    mix: Tensor
+    mix_bias: Tensor
+    norm_1: Tensor
+    norm_1_bias: Tensor
+    up: Tensor
+    up_bias: Tensor
+    down: Tensor
+    down_bias: Tensor
+    norm_2: Tensor
+    norm_2_bias: Tensor
+
+
+class BlockSettings(NamedTuple):
+    heads: int
+    attention_dropout: float
+    residual_dropout: float
+    eps: float
+    approximate: str
+
+
+def can_fuse_blocks(x: Tensor, heads: int) -> bool:
+    """Whether `transformer_blocks` takes this input. It has no PyTorch form: where it does not, call the single ops."""
+    fits = x.ndim == 3 and x.numel() > 0 and x.dtype in DTYPES and x.shape[2] <= min(MAX_WIDTH, heads * MAX_HEAD_SIZE)
+    return fits and all_use_triton(("attention", "bias_gelu", "layer_norm"), x.device, full_precision(matmul_dtype(x)))
+
+
+def transformer_blocks(
+    x: Tensor,
+    blocks: Sequence[BlockWeights],
+    settings: BlockSettings,
+    *,
+    key_mask: Tensor | None = None,
+    document_ids: Tensor | None = None,
+) -> Tensor:
+    """For each block, n = norm_1(x + drop(attention(x))), then x = norm_2(n + drop(mlp(n))). `x` is [B, T, D]."""
+    _check(x, blocks, settings)
+    check_masks(x, key_mask, document_ids)
+    keeps = keep_rate(settings.attention_dropout), keep_rate(settings.residual_dropout)
+    shared = make_spans(key_mask, document_ids), draw_seed(x.device, *keeps)
+    options = settings.heads, *keeps, float(settings.eps), settings.approximate == "none"
+
+    # Between blocks x is in the matmuls' dtype, and carries the whole gradient. The residual is a more exact copy of
+    # it: at first the input itself, then the last LayerNorm's normalised rows, weight and bias.
+    out_dtype, residual = x.dtype, (x.detach(), None, None)
+    x = x.to(matmul_dtype(x))
+    for layer, weights in enumerate(blocks):
+        dtype = out_dtype if layer == len(blocks) - 1 else x.dtype
+        x, normalised = _Block.apply(x, *weights, *residual, *shared, (layer, *options, dtype))
+        residual = normalised, weights.norm_2, weights.norm_2_bias  # type: ignore[assignment]
+    return x
+
+
+def _check(x: Tensor, blocks: Sequence[BlockWeights], settings: BlockSettings) -> None:
+    check_fraction("attention_dropout", settings.attention_dropout)
+    check_fraction("residual_dropout", settings.residual_dropout)
+    check_choice("approximate", settings.approximate, ("tanh", "none"))
+    width, device = x.shape[2], x.device
+    if width % settings.heads:
+        raise ValueError(f"the width is {width}; it must be a multiple of the {settings.heads} heads")
+    for weights in blocks:
+        inner, vector = weights.up.shape[-1], (width,)
+        shapes = [(width, 3 * width), (3 * width,), (width, width), vector, vector, vector]
+        shapes += [(width, inner), (inner,), (inner, width), vector, vector, vector]
+        for name, tensor, shape in zip(BlockWeights._fields, weights, shapes, strict=True):
+            if tensor.shape != shape or tensor.device != device:
+                check_shape(name, tensor, shape)
+                check_device(device, **{name: tensor})
+
+
+def _cast_together(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """One launch for them all."""
+    if torch.compiler.is_compiling() or tensors[0].dtype == dtype:
+        return [tensor.to(dtype) for tensor in tensors]
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    torch._foreach_copy_(copies, tensors)
+    return copies
+
+
+class _Block(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+        from gpt1_kernels.block.launchers import block_forward
+
+        weights, (*residual, spans, seed, ctx.options) = BlockWeights(*args[:12]), args[12:]
+        cast = _cast_together([weights.qkv, weights.mix, weights.up, weights.down, weights.qkv_bias], x.dtype)
+        out, *saved = block_forward(x, list(weights), cast, *residual, spans, seed, *ctx.options)
+        ctx.save_for_backward(x, spans, seed, *weights, *cast[:4], *saved)
+        ctx.mark_non_differentiable(saved[0])
+        skip_absent_grads(ctx)
+        return out, saved[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        from gpt1_kernels.block.launchers import block_backward
+
+        if grad is None:
+            return (None,) * 19
+        x, spans, seed, *rest = ctx.saved_tensors
+        layer, heads, attention_keep, residual_keep, _, exact, _ = ctx.options
+        grads = block_backward(
+            *(grad, x, rest[:12], rest[12:16], rest[16:-1], rest[-1], spans, seed),
+            *(layer, heads, attention_keep, residual_keep, exact, list(ctx.needs_input_grad[:13])),
+        )
+        return *grads, *(None,) * 6

@@ -1,0 +1,123 @@
+"""Turns a chunk of logits into its losses and, in place, its gradient."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt1_kernels.runtime.launch import kernel
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _load_piece(
+    row: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, STRIDE: tl.constexpr, PIECE: tl.constexpr
+) -> tl.tensor:
+    """Loads are masked by the padded width, which keeps them 16 bytes wide. The padding then becomes -inf."""
+    column = start + tl.arange(0, PIECE)
+    logits = tl.load(row + column, column < STRIDE, other=0.0).to(tl.float32)
+    return tl.where(column < VOCAB, logits, -float("inf"))
+
+
+@triton.jit
+def _plain_sum(logits: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(start + tl.arange(0, logits.shape[0]) < VOCAB, logits, 0.0))
+
+
+@triton.jit
+def _store_grad(
+    row: tl.tensor,
+    start: tl.tensor,
+    exps: tl.tensor,
+    terms: tl.tuple,
+    VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,
+    SMOOTHING: tl.constexpr,
+) -> None:
+    """weight (softmax - (1 - smoothing) onehot - smoothing / vocabulary). The padding meets zero rows of the head."""
+    label, weight, per_exp = terms
+    column = start + tl.arange(0, exps.shape[0])
+    target = tl.where(column == label, weight * (1 - SMOOTHING), 0.0)
+    if SMOOTHING > 0:
+        target += weight * (SMOOTHING / VOCAB)
+    tl.store(row + column, exps * per_exp - target, column < STRIDE)
+
+
+def _candidates(a: Any) -> dict[str, Any]:
+    def config(piece: int, held: int, lanes: int = 32) -> dict[str, int]:
+        piece = min(triton.next_power_of_2(a.STRIDE), piece)
+        return {
+            "PIECE": piece,
+            "HELD": min(held, triton.cdiv(a.STRIDE, piece)),
+            "num_warps": max(piece // 8 // lanes, 1),
+        }
+
+    return {"amd": [config(8192, 5, lanes=64)], "other": [config(8192, 5), config(4096, 1)][: 1 + (a.STRIDE > 4096)]}
+
+
+@kernel(grid=lambda a: (a.rows,), candidates=_candidates, in_place=["logits"])
+@triton.jit(do_not_specialize=["rows"])
+def cross_entropy_kernel(
+    logits: tl.tensor,
+    labels: tl.tensor,
+    weights: tl.tensor,
+    losses: tl.tensor,
+    rows: tl.tensor,
+    VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,
+    SMOOTHING: tl.constexpr,
+    PIECE: tl.constexpr,
+    HELD: tl.constexpr,
+) -> None:
+    """A program owns one row. A negative label is ignored; without `weights` no gradient is written.
+
+    The first HELD pieces stay in registers between the softmax's sum and the gradient, so they are read once. That is
+    all of GPT-1's vocabulary. Pieces past those are read twice.
+    """
+    index = tl.program_id(0)
+    row = logits + index.to(tl.int64) * STRIDE
+    label = tl.load(labels + index)
+    counted = (label >= 0) & (label < VOCAB)
+    label = label.to(tl.int32)
+    label_logit = tl.load(row + label, counted, other=0.0).to(tl.float32)
+
+    held, peaks, plain_sum = (), tl.full((PIECE,), -float("inf"), tl.float32), tl.zeros((), tl.float32)
+    for i in tl.static_range(HELD):
+        held += (_load_piece(row, i * PIECE, VOCAB, STRIDE, PIECE),)
+        peaks = tl.maximum(peaks, held[i])
+        if SMOOTHING > 0:
+            plain_sum += _plain_sum(held[i], i * PIECE, VOCAB)
+    held_max = tl.max(peaks)
+    exps, sums = (), tl.zeros((PIECE,), tl.float32)
+    for i in tl.static_range(HELD):
+        exps += (tl.exp2((held[i] - held_max) * LOG2_E),)
+        sums += exps[i]
+
+    row_max, row_sum = held_max, tl.sum(sums)
+    for start in range(HELD * PIECE, VOCAB, PIECE):
+        piece = _load_piece(row, start, VOCAB, STRIDE, PIECE)
+        new_max = tl.maximum(row_max, tl.max(piece))
+        row_sum = row_sum * tl.exp2((row_max - new_max) * LOG2_E) + tl.sum(tl.exp2((piece - new_max) * LOG2_E))
+        row_max = new_max
+        if SMOOTHING > 0:
+            plain_sum += _plain_sum(piece, start, VOCAB)
+    expected = (1 - SMOOTHING) * label_logit + SMOOTHING / VOCAB * plain_sum
+    tl.store(losses + index, tl.where(counted, row_max - expected + tl.log(row_sum), 0.0))
+
+    if weights is not None:
+        weight = tl.where(counted, tl.load(weights + index), 0.0)
+        tl.debug_barrier()  # every thread has read the label's logit before one of them overwrites it
+        terms = label, weight, weight / row_sum * tl.exp2((held_max - row_max) * LOG2_E)
+        for i in tl.static_range(HELD):
+            _store_grad(row, i * PIECE, exps[i], terms, VOCAB, STRIDE, SMOOTHING)
+        for start in range(HELD * PIECE, VOCAB, PIECE):
+            again = tl.exp2((_load_piece(row, start, VOCAB, STRIDE, PIECE) - row_max) * LOG2_E)
+            _store_grad(row, start, again, (label, weight, weight / row_sum), VOCAB, STRIDE, SMOOTHING)
+
+
+def score_rows(
+    logits: Tensor, labels: Tensor, weights: Tensor | None, losses: Tensor, vocab: int, smoothing: float
+) -> None:
+    cross_entropy_kernel(logits, labels, weights, losses, len(logits), vocab, logits.shape[1], smoothing)

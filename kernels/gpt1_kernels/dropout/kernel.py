@@ -1,0 +1,72 @@
+"""Random keep bits. A word depends only on (seed, site, row, index), so any kernel can make it again."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt1_kernels.runtime.launch import kernel
+
+
+@triton.jit
+def keep_word(seed: tl.tensor, site: tl.tensor, row: tl.tensor, index: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
+    """32 independent bits, each set with probability KEEP / 65,536.
+
+    With a fair bit, OR takes a probability q to (1 + q) / 2, and AND takes it to q / 2. Each shifts one binary digit
+    in from the left, so 16 Philox words spell out KEEP, lowest digit first, with no compare.
+    """
+    word = (0 * (row + index)).to(tl.uint32)
+    for call in tl.static_range(4):
+        fair = tl.philox(seed, index, row, site.to(tl.int32), tl.full((), call, tl.int32), 7)
+        for i in tl.static_range(4):
+            word = word | fair[i] if (KEEP >> (4 * call + i)) & 1 else word & fair[i]
+    return word
+
+
+@triton.jit
+def row_bits(seed: tl.tensor, site: tl.tensor, row: tl.tensor, KEEP: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+    """The bits for `drop`, [len(row), PIECE]. A thread holds 8 columns of each piece, so one word serves it for all."""
+    word = keep_word(seed, site, row[:, None], tl.arange(0, PIECE // 8)[None, :], KEEP)
+    return tl.reshape(word[:, :, None] >> tl.arange(0, 8).to(tl.uint32)[None, None, :], (row.shape[0], PIECE))
+
+
+@triton.jit
+def drop(values: tl.tensor, bits: tl.tensor, piece: tl.constexpr, KEEP: tl.constexpr) -> tl.tensor:
+    return tl.where(bits & (1 << 8 * piece) != 0, values * boost(KEEP), 0.0)
+
+
+@triton.constexpr_function
+def boost(keep: int) -> float:
+    """The factor on kept values."""
+    return 65536 / keep if keep else 0.0
+
+
+def _candidates(_: Any) -> dict[str, Any]:
+    return {"interpreter": [{"WORDS": 8192}], "other": [{"WORDS": 1024, "num_warps": 4}]}
+
+
+@kernel(grid=lambda a: (triton.cdiv(a.rows * a.WIDTH, a.WORDS),), candidates=_candidates)
+@triton.jit(do_not_specialize=["site", "rows"])
+def draw_words_kernel(
+    words: tl.tensor,
+    seed: tl.tensor,
+    site: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    KEEP: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """A program writes WORDS words, as whole rows."""
+    row = tl.program_id(0) * (WORDS // WIDTH) + tl.arange(0, WORDS // WIDTH)[:, None]
+    index = tl.arange(0, WIDTH)[None, :]
+    word = keep_word(tl.load(seed), site, row, index, KEEP)
+    tl.store(words + row.to(tl.int64) * WIDTH + index, word.to(tl.int32, bitcast=True), row < rows)
+
+
+def draw_words(seed: Tensor, site: int, rows: int, width: int, keep: int) -> Tensor:
+    """`keep_word` for each row and index, as int32 [rows, width]. `width` is a power of two, up to 1,024."""
+    words = seed.new_empty(rows, width, dtype=torch.int32)
+    draw_words_kernel(words, seed, site, rows, width, keep)
+    return words

@@ -1,0 +1,71 @@
+"""Token + position embedding + dropout: checks, backend choice and autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from gpt1_kernels.dropout.seed import draw_seed, keep_rate
+from gpt1_kernels.embed import reference
+from gpt1_kernels.runtime.backend import unsupported_dtype, unsupported_width, use_triton
+from gpt1_kernels.runtime.checks import check_device, check_floats, check_fraction
+
+
+def embedding(
+    ids: Tensor,
+    tokens: Tensor,
+    positions: Tensor,
+    *,
+    position_ids: Tensor | None = None,
+    token_type_ids: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """dropout(tokens[ids] + positions[position_ids] + tokens[token_type_ids]): [..., T] -> [..., T, D].
+
+    Positions count from 0 unless given. The other ids broadcast to the shape of `ids`.
+    """
+    if not ids.ndim or tokens.ndim != 2 or positions.shape[1:] != tokens.shape[1:]:
+        shapes = f"{list(ids.shape)}, {list(tokens.shape)} and {list(positions.shape)}"
+        raise ValueError(f"ids, tokens and positions have shapes {shapes}; they must be [..., T], [V, D] and [P, D]")
+    others = {"position_ids": position_ids, "token_type_ids": token_type_ids}
+    for name, other in others.items():
+        if other is not None and not _broadcasts(other.shape, ids.shape):
+            raise ValueError(f"{name} has shape {list(other.shape)}; it must broadcast to {list(ids.shape)}")
+    check_floats(tokens=tokens, positions=positions)
+    check_device(tokens.device, input_ids=ids, positions=positions, **others)
+    check_fraction("dropout_p", dropout_p)
+
+    unsupported = unsupported_dtype(tokens.dtype, positions.dtype) or unsupported_width(tokens.shape[1])
+    if not use_triton("embedding", ids.device, unsupported) or not ids.numel() or not tokens.numel():
+        return reference.embedding(ids, tokens, positions, dropout_p=dropout_p, **others)
+    reference.check_all_ids(ids, tokens, positions, position_ids, token_type_ids)
+    if position_ids is None:
+        position_ids = torch.arange(ids.shape[-1], device=ids.device)
+    if token_type_ids is not None:
+        token_type_ids = token_type_ids.expand_as(ids)
+    keep = keep_rate(dropout_p)
+    seed = draw_seed(ids.device, keep)
+    return _Embedding.apply(tokens, positions, ids, position_ids.expand_as(ids), token_type_ids, seed, keep)
+
+
+def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
+    return len(shape) <= len(to) and all(a == b or a == 1 for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, positions: Tensor, *args: Any) -> Tensor:
+        from gpt1_kernels.embed.kernel import embedding_forward
+
+        ctx.save_for_backward(*args[:-1])
+        ctx.keep, ctx.sizes = args[-1], [tokens.shape[0], positions.shape[0]]
+        return embedding_forward(tokens, positions, *args)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        from gpt1_kernels.embed.kernel import embedding_backward
+
+        needed = list(ctx.needs_input_grad[:2])
+        return *embedding_backward(grad, *ctx.saved_tensors, ctx.keep, ctx.sizes, needed), *(None,) * 5

@@ -1,0 +1,53 @@
+"""Facts about a device, asked of Triton's driver once: a query takes a millisecond. The interpreter has none."""
+
+import contextlib
+import functools
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import torch
+import triton
+
+from gpt1_kernels.runtime.backend import interpreting
+
+
+class Hardware(NamedTuple):
+    family: str  # selects the tuning candidates
+    multiprocessors: int
+    name: str
+
+
+# The interpreter's time goes by the number of programs, so it gets few, with large tiles.
+INTERPRETER = Hardware("interpreter", 1, "interpreter")
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    if interpreting():
+        from gpt1_kernels.runtime import interpreter
+
+        interpreter.correct()
+        return INTERPRETER
+    try:
+        driver = triton.runtime.driver.active
+    except RuntimeError as error:
+        raise RuntimeError("the Triton kernels need a GPU, or TRITON_INTERPRET=1, and Triton found no GPU") from error
+    if driver.get_active_torch_device().type != device.type:
+        raise RuntimeError(f"the Triton kernels cannot reach tensors on {device}; move them, or unset GPT1_BACKEND")
+    with on_device(device):
+        target = driver.get_current_target()
+        count = driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"]
+    # The driver's class is in the name so that a stand-in's made-up timings never reach a real GPU.
+    return Hardware(_family(target.backend, target.arch), count, f"{type(driver).__name__}-{target.arch}-{count}")
+
+
+def _family(backend: str, arch: int) -> str:
+    if backend != "cuda":
+        return "amd"
+    # The rest are the RTX cards and their kin: mma.sync, and 99 KB of shared memory.
+    return "ampere" if arch == 80 else {9: "hopper", 10: "blackwell", 11: "blackwell"}.get(arch // 10, "rtx")
+
+
+def on_device(device: torch.device) -> AbstractContextManager[None]:
+    """Triton launches on the current GPU, whichever one holds the tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -1,0 +1,103 @@
+"""Launches a Triton kernel with little host time: once seen, a call is one dictionary lookup from the driver."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpt1_kernels.runtime import devices, tuning
+from gpt1_kernels.runtime.backend import interpreting
+from gpt1_kernels.runtime.choices import Config, plans
+from gpt1_kernels.runtime.compiling import is_fake
+
+Grid = Callable[[Any], tuple[int, ...]]
+Candidates = Callable[[Any], Mapping[str, Sequence[Config]]]
+
+TUNE_FROM = 1 << 21  # elements; a smaller launch would time only the launch itself
+_MAX_PLANS = 8192
+
+
+class Kernel:
+    """A jitted function, called with every argument but its tuned constants, which come last, and with no grid.
+
+    `grid` and `candidates` get the arguments as attributes of one object; `grid` gets the tuned constants too. They
+    may read scalars and dtypes but no shapes, for their answers are kept. `candidates` gives a list, best guess
+    first, for each GPU family that has its own, and for "other". `in_place` names the arguments that are both read
+    and written. The first argument is a tensor, or a tuple of them, and decides the device.
+    """
+
+    def __init__(self, function: Any, grid: Grid, candidates: Candidates, in_place: Sequence[str]) -> None:
+        self.function, self.grid, self.candidates, self.in_place = function, grid, candidates, in_place
+        self.name = function.fn.__name__
+
+    def __call__(self, *args: Any) -> None:
+        first = args[0][0] if type(args[0]) is tuple else args[0]
+        if is_fake(first):
+            return None
+        device = first.device
+        if first.is_cuda and device.index != torch.cuda.current_device():
+            with devices.on_device(device):
+                self(*args)
+            return
+        key = (self, device, _signature(args))
+        if plan := plans.get(key):
+            run, constants = plan
+            run(*args, *constants)
+            return None
+        if len(plans) >= _MAX_PLANS:
+            plans.clear()
+        plans[key] = self._first_launch(args, first)
+
+    def _first_launch(self, args: tuple[Any, ...], first: Tensor) -> tuple[Any, list[int]] | None:
+        """Launch through Triton's own dispatch, which compiles. Returns the way to repeat it, if there is one."""
+        hardware = devices.hardware(first.device)
+        named = dict(zip(self.function.arg_names, args, strict=False))
+        config = self._choose(named, first, hardware)
+        grid = self._grid(named, config)
+        if 0 in grid:
+            return None
+        compiled = self.function[grid](*args, **config)
+        if interpreting() or hardware.family == "amd":  # AMD's compiler also specialises on the size of a tensor
+            return None
+        return compiled[grid], [config[name] for name in self.function.arg_names[len(args) :]]
+
+    def _grid(self, named: dict[str, Any], config: Config) -> tuple[int, ...]:
+        return (*self.grid(SimpleNamespace(**named, **config)), 1, 1)[:3]
+
+    def _choose(self, named: dict[str, Any], first: Tensor, hardware: devices.Hardware) -> Config:
+        table = self.candidates(SimpleNamespace(**named))
+        candidates = table.get(hardware.family) or table["other"]
+        if len(candidates) == 1 or interpreting() or first.numel() < TUNE_FROM:
+            return candidates[0]
+
+        def prepare() -> tuning.Launch:
+            scratch = [value.clone() if name in self.in_place else value for name, value in named.items()]
+            return lambda config: self.function[self._grid(named, config)](*scratch, **config)
+
+        # Dtypes and constants make a variant. Lengths do not, so a new length is never tuned again.
+        traits = [
+            f"{name}={value.dtype if isinstance(value, Tensor) else value}".replace("torch.", "")
+            for name, value in named.items()
+            if isinstance(value, Tensor) or name.isupper()
+        ]
+        variant = " ".join([hardware.name, self.name, *traits])
+        capturing = first.is_cuda and torch.cuda.is_current_stream_capturing()
+        return tuning.choose(variant, self.function.cache_key, candidates, None if capturing else prepare)
+
+
+def kernel(*, grid: Grid, candidates: Candidates, in_place: Sequence[str] = ()) -> Callable[[Any], Kernel]:
+    return lambda function: Kernel(function, grid, candidates, in_place)
+
+
+def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """All that Triton specialises on, and more: a tensor's dtype and alignment, and a scalar's exact value."""
+    return tuple(
+        [
+            (arg.dtype, arg.data_ptr() & 15)
+            if isinstance(arg, Tensor)
+            else (_signature(arg) if type(arg) is tuple else arg)
+            for arg in args
+        ]
+    )
