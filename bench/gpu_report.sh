@@ -22,6 +22,7 @@ CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." || exit 2
 export PYTHONPATH=$PWD:$PWD/kernels${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 unset TRITON_INTERPRET
 pytest=("$python" -m pytest -q -rfE --tb=short --color=no -p no:cacheprovider)
+failures='[0-9] (failed|error)|^[.sxX]*[FE][.sxXFE]*$'  # in pytest's summary, or in its row of dots
 log=$out/log.txt
 
 gpu=$("$python" -c 'import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else "")') ||
@@ -61,7 +62,7 @@ run() {
         esac
         ((status == 137 && SECONDS >= ends)) && result="stopped: out of time"
         summary=$(grep . "$part.log" | tail -n 1 | tr -d '|' | cut -c 1-120)
-        [[ $result == stopped* && $summary =~ [0-9]\ (failed|error) ]] && result="FAILED, then $result"
+        [[ $result == stopped* && $summary =~ $failures ]] && result="FAILED, then $result"
         { printf '\n===== %s: %s\n' "$name" "$*"; cat "$part.log"; } >>"$log"
     fi
     echo "| $name | $result | $((SECONDS - began)) | $summary |" | tee "$part.row"

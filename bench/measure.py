@@ -13,12 +13,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench.rivals import Unavailable
 from bench.workload import Workload
+from gpt1_kernels.check import is_out_of_memory
 
 Call = Callable[[], Any]
 WARMUP_CALLS = 3  # they compile and tune; a CUDA graph is captured by the call after them
 _PROFILED_CALLS = 2
 _FLUSH_FLOATS = {"cuda": 2**26, "cpu": 2**10}  # 256 MB outgrows every GPU's L2 cache; a CPU only rehearses
-_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
 
 
 def clock() -> float:
@@ -34,8 +34,8 @@ def measure(benchmark: Any, build: Callable[[], Call], workload: Workload, calls
         return _measure(benchmark, build, workload, calls)
     except Unavailable as error:
         reason = str(error)
-    except RuntimeError as error:  # torch.compile wraps an OutOfMemoryError in types of its own
-        if not any(words in str(error) for words in _NO_MEMORY):
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
             raise
         reason = "out of memory"
     pytest.skip(reason)  # out here, so that no traceback keeps the contender's tensors alive
@@ -47,7 +47,7 @@ def _measure(benchmark: Any, build: Callable[[], Call], workload: Workload, call
     warm_up = _warm_up_on_cpu if workload.device.type == "cpu" else _warm_up_on_gpu
     call, benchmark.extra_info["peak_memory_bytes"] = warm_up(build, 0 if workload.brief else WARMUP_CALLS)
     if workload.brief:
-        benchmark.pedantic(call, rounds=3)
+        benchmark.pedantic(call, rounds=2)
         return
     # The profiler can slow a process's launches from its first use on. Profiling first treats every row alike.
     kernels = kernel_profile(call, workload.device)

@@ -10,14 +10,13 @@ import gpt1_kernels
 from bench.measure import clock, measure
 from bench.op_rivals import RIVALS, Rival, sdpa
 from bench.rivals import sdpa_choice
-from gpt1_kernels.check import Sizes, sample_inputs
+from gpt1_kernels.check.cases import WITH_DROPOUT, Sizes, sample_inputs
 
 pytestmark = [
     pytest.mark.benchmark(timer=clock),
     pytest.mark.filterwarnings("ignore:.*sdp_utils"),  # SDPA warns of each backend that it refuses; the row says so
 ]
 
-_WITH_DROPOUT = ("causal_attention", "residual_layer_norm", "embedding")
 CASES = [
     pytest.param(op, backward, rival, id=f"{op}-{passes}-{key}", marks=[] if rival.on_cpu else pytest.mark.not_brief)
     for passes, backward in {"both": True, "forward": False}.items()
@@ -36,7 +35,7 @@ def matmul_flops(op: str, sizes: Sizes) -> int:
 def test_op(benchmark, pytestconfig, workload, op, backward, rival):
     config = workload.config
     sizes = Sizes(workload.batch, workload.context, config.n_embd, config.n_head, config.vocab_size)
-    options = {"dropout_p": workload.dropout} if op in _WITH_DROPOUT else {}
+    options = {"dropout_p": workload.dropout} if op in WITH_DROPOUT else {}
     dtype = torch.float32 if op == "embedding" else workload.dtype  # as under autocast
     benchmark.group = f"{op}, {'forward and backward' if backward else 'forward'}: {workload.title(dtype)}"
     benchmark.extra_info.update(name=rival.name, tokens=workload.tokens)

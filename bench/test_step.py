@@ -13,7 +13,7 @@ from bench.measure import WARMUP_CALLS, clock, measure
 from bench.rivals import SdpaGPT, Unavailable, padded, sdpa_choice, transformers_gpt
 from bench.workload import Workload
 from gpt1.training.hardware import autocast
-from gpt1_kernels.check import zipf_ids
+from gpt1_kernels.check.cases import zipf_ids
 
 pytestmark = pytest.mark.benchmark(timer=clock)
 

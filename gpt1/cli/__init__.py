@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from gpt1.cli.check import check
 from gpt1.cli.evaluate import evaluate
 from gpt1.cli.finetune import finetune
 from gpt1.cli.generate import generate
@@ -19,6 +20,7 @@ app.command()(finetune)
 app.command()(evaluate)
 app.command()(predict)
 app.command()(generate)
+app.command()(check)
 
 
 @app.callback()

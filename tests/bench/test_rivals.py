@@ -9,7 +9,7 @@ import gpt1
 from bench.op_rivals import RIVALS
 from bench.rivals import SdpaGPT, Unavailable, padded, sdpa_choice
 from gpt1_kernels import reference
-from gpt1_kernels.check import Sizes, sample_inputs
+from gpt1_kernels.check.cases import Sizes, sample_inputs
 
 CONFIG = gpt1.Config(64, 8, 16, n_layer=2, n_head=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, initializer_range=0.3)
 NAMES = {
