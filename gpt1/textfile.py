@@ -75,6 +75,8 @@ def _detect(file: IO[bytes], path: Path, stated: str | None) -> tuple[str, str]:
         raise ValueError(f"{path} is a tar archive, not plain text")
 
     marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
+    if not marked and stated in ("utf-16", "utf-32") and head:
+        raise ValueError(f"{path} has no byte order mark; give its encoding as {stated}-le or {stated}-be")
     encoding = marked or stated or _unmarked_utf16(head) or "utf-8"
     sample = head.decode(encoding, "ignore")
     if len(_CONTROL.findall(sample)) > max(len(sample) / 100, 1):

@@ -191,6 +191,8 @@ def _read_pair(vocab_path: Path, merges_path: Path, settings: dict[str, Any]) ->
         raise ValueError(
             f"{vocab_path} is not a GPT-1 vocabulary, which has {UNKNOWN} and tokens that end in {WORD_END}"
         )
+    if unnumbered := [token for token, i in vocab.items() if type(i) is not int or not 0 <= i < 1 << 32]:
+        raise ValueError(f"{vocab_path}: {unnumbered[0]!r} has {vocab[unnumbered[0]]!r} in place of an id")
     with open_text(merges_path, "utf-8") as file:
         lines = [line.split() for line in file if line.strip() and not line.startswith("#version")]
     if bad := [line for line in lines if len(line) != 2 or not all(part in vocab for part in [*line, "".join(line)])]:

@@ -16,6 +16,7 @@ _RESERVED = [UNKNOWN, "\n" + WORD_END]
 MIN_VOCAB_SIZE = len(_RESERVED) + 2 * len(_ASCII)  # a character has one token inside a word and one at its end
 
 _MAX_DISTINCT = 400_000  # past this many spellings, the rarer half is forgotten
+_MAX_LEARNED = 100_000  # only the commonest words reach the trainer, which needs 1 KB for each
 _MAX_WORDS = 20_000_000  # larger counts are scaled down, since the trainer is handed each occurrence
 _MAX_LENGTH = 48  # longer runs without a space are counted in parts
 
@@ -24,7 +25,7 @@ def learn(texts: Iterable[str], vocab_size: int) -> tuple[dict[str, int], list[t
     """At most `vocab_size` tokens, and the merges that make them."""
     if vocab_size < MIN_VOCAB_SIZE:
         raise ValueError(f"vocab_size is {vocab_size}, but the alphabet alone needs {MIN_VOCAB_SIZE} tokens")
-    counts = _count_words(texts)
+    counts = Counter(dict(_count_words(texts).most_common(max(_MAX_LEARNED, 2 * vocab_size))))
     if not counts:
         raise ValueError("there is no text to train a vocabulary on")
     alphabet = _alphabet(counts, extra=(vocab_size - MIN_VOCAB_SIZE) // 4)
@@ -72,8 +73,10 @@ def _alphabet(counts: Counter[str], extra: int) -> list[str]:
 
 
 def _occurrences(counts: Counter[str], alphabet: set[str]) -> Iterator[str]:
+    """Empties `counts`, so that its memory is free before the merges are learned."""
     scale = min(1.0, _MAX_WORDS / counts.total())
-    for word, count in counts.items():
+    while counts:
+        word, count = counts.popitem()
         if alphabet.issuperset(word):
             repeats = round(count * scale)
             for done in range(0, repeats, 1000):

@@ -73,6 +73,8 @@ def test_a_stated_encoding_replaces_the_guess_but_not_a_mark(saved):
     assert read(saved(text.encode("cp1251")), "cp1251") == read(saved(text.encode("utf-16")), "cp1251") == text
     with pytest.raises(ValueError, match=r"book\.txt is not valid utf-8"):
         read(saved(text.encode("cp1251")), "UTF8")
+    with pytest.raises(ValueError, match=r"book\.txt has no byte order mark.* utf-16-le"):
+        read(saved(text.encode("utf-16-le")), "UTF-16")
     with pytest.raises(ValueError, match="'klingon' is not the name"):
         read(saved(b"text"), "klingon")
 

@@ -116,6 +116,7 @@ def test_another_kind_of_tokenizer_is_used_as_it_stands(prose, tmp_path):
         ("merges.txt", None, "merges.txt"),
         ("vocab.json", '{"a": 1', "vocab.json is not valid JSON"),
         ("vocab.json", '{"Ġthe": 1}', "vocab.json is not a GPT-1 vocabulary"),
+        ("vocab.json", '{"<unk>": 0, "a</w>": "1"}', "vocab.json: 'a</w>' has '1' in place of an id"),
         ("merges.txt", "q zz\n", "merges.txt: 'q zz' is not a merge"),
         ("tokenizer.json", '{"version": "1.0"', "tokenizer.json does not hold a usable tokenizer"),
         ("tokenizer_config.json", '{"gpt1_format": 2}', "format 2; upgrade"),
@@ -202,6 +203,15 @@ def test_training_past_its_limits_keeps_the_common_words(monkeypatch):
     assert len(train._count_words(texts)) <= 50
     trained = Tokenizer.train(texts, 1000)
     assert (len(trained.encode("common")), len(trained)) == (1, train.MIN_VOCAB_SIZE + 5)
+
+
+def test_only_the_commonest_words_are_learned_from(monkeypatch):
+    monkeypatch.setattr(train, "_MAX_LEARNED", 1)
+    size = train.MIN_VOCAB_SIZE + 1
+    common = [f"{number}qz" for number in range(2 * size)] * 2
+    rare = [f"ab{number}" for number in range(1000)]  # "ab" would be the commonest pair
+    trained = Tokenizer.train(rare + common, size)
+    assert (len(trained.encode("qz")), len(trained.encode("ab1"))) == (1, 3)
 
 
 @pytest.mark.parametrize(("text", "size", "message"), [("text", 100, r"100.* 138"), (" ", 1000, "no text")])
