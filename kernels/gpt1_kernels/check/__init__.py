@@ -51,7 +51,7 @@ class _NoRoom(ValueError):
 
 def check_ops(device: torch.device, dtype: torch.dtype, *, timed: bool = False) -> Iterator[Result]:
     """Stops early if an op leaves the GPU unusable. The random state is left as it was."""
-    return _results(_backends(device, dtype), device, dtype, timed and not interpreting())
+    return _results(_backends(device, dtype), device, dtype, timed)
 
 
 def quick_check(device: torch.device, dtype: torch.dtype) -> None:
@@ -116,7 +116,7 @@ def _check(op: str, backend: str, device: torch.device, dtype: torch.dtype, time
     dtype, timing = torch.float32 if op == "embedding" else dtype, None  # autocast leaves a lookup alone
     # A kernel is tuned at its first large call, and the choice is kept. So the timing comes first, and the comparison
     # too fills the GPU, except for the loss, whose rows are each a program and a third of a megabyte in float64.
-    if timed:
+    if timed and not (on_triton and interpreting()):
         sizes = Sizes(64) if on_gpu else Sizes(batch=4, length=128, width=128, heads=2, vocab=2000)
         timing = _as_large_as_fits(lambda sizes: time_op(op, sizes, device, dtype, _DROPOUT, on_triton), sizes)
     sizes = Sizes(2 if op == "linear_cross_entropy" else 16) if on_gpu else _SMALL
