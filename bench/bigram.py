@@ -1,6 +1,6 @@
 """The baseline that a pretrained model has to beat: a smoothed bigram on a run's own tokens and held-out split.
 
-    python -m bench.bigram RUN_FOLDER
+python -m bench.bigram RUN_FOLDER
 """
 
 import json

@@ -38,6 +38,15 @@ def test_three_steps_and_three_more_equal_six(tmp_path, precision):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+def test_the_kernels_dropout_resumes_exactly_too(tmp_path, kernels, device):
+    settings = {"dropout": 0.1, "steps": 2, "device": device.type}
+    fit(tmp_path / "whole", RandomTokens(1), **settings)
+    with pytest.raises(SystemExit):
+        fit(tmp_path / "parts", RandomTokens(1, stop_after=1), **settings)
+    fit(tmp_path / "parts", RandomTokens(1), **settings)
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
 def test_lines_written_after_the_checkpoint_are_not_repeated(tmp_path):
     stop_after_three(tmp_path)
     with open(tmp_path / "metrics.jsonl", "a") as file:

@@ -1,0 +1,37 @@
+"""The command on the Triton kernels: interpreted, or natively where there is a GPU."""
+
+import gc
+
+import pytest
+
+from tests.training.support import metrics, pretrain
+
+
+@pytest.fixture
+def flags(kernels, device, monkeypatch):
+    monkeypatch.setattr("gpt1.training.pretrain._SAMPLE_TOKENS", 1)
+    return {"device": device.type, "batch_size": 2, "steps": 4, "lr": 0.01, "held_out": 0.002}
+
+
+def test_pretraining_runs_every_kernel_and_the_loss_falls(tmp_path, text, flags, monkeypatch, capsys):
+    import gpt1_kernels.block.launchers  # noqa: F401
+    import gpt1_kernels.cross_entropy.kernel
+    import gpt1_kernels.embed.kernel  # noqa: F401
+    from gpt1_kernels.runtime.launch import Kernel
+
+    launched, launch = set(), Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *args: launched.add(kernel.name) or launch(kernel, *args))
+    assert pretrain(text, out=tmp_path, precision="bf16", **flags) == 0
+    assert "Backend: triton" in capsys.readouterr().out
+    assert launched == {kernel.name for kernel in gc.get_objects() if type(kernel) is Kernel}
+    lines = metrics(tmp_path)
+    assert lines[-1]["held_out_loss"] < lines[0]["loss"] - 0.3
+
+
+def test_without_dropout_the_fused_curve_is_the_references(tmp_path, text, flags):
+    flags |= {"dropout": 0, "precision": "fp32"}
+    assert pretrain(text, out=tmp_path / "fused", **flags) == 0
+    assert pretrain(text, out=tmp_path / "reference", no_fused=True, **flags) == 0
+    for name in ("loss", "grad_norm"):
+        fused, reference = ([line[name] for line in metrics(tmp_path / run)] for run in ("fused", "reference"))
+        assert fused == pytest.approx(reference, rel=1e-5)
