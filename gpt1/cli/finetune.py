@@ -1,6 +1,8 @@
 """`gpt1 finetune`."""
 
 import dataclasses
+import logging
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,6 +54,8 @@ def finetune(
     tensorboard: Annotated[bool, Option(help="Also log to OUT/tensorboard.")] = False,
 ) -> None:
     """Fine-tune on one of the paper's tasks or on your own data. The same command continues an interrupted run."""
+    if os.environ.get("RANK", "0") != "0":  # under torchrun every process reads the files, and one reports on them
+        logging.getLogger("gpt1").setLevel(logging.ERROR)
     lists = {"text": text, "choices": choices, "labels": labels, "header": header}
     columns: dict[str, Any] = {name: _names(values) for name, values in lists.items()}
     columns |= {"label": label, "regression": regression, "metric": metric}

@@ -28,6 +28,8 @@ class ZeroShot:
     precision: str = "auto"
 
     def __post_init__(self) -> None:
+        if self.threshold is not None and not -np.inf < self.threshold <= 0:
+            raise ValueError(f"threshold is {self.threshold}; it is a mean log-probability, so it must be 0 or less")
         if not self.task.zero_shot and not self.task.choices:
             raise ValueError(
                 f"{self.task.name} has no zero-shot heuristic (cola, sst2, race and storycloze do); fine-tune first"
