@@ -49,7 +49,7 @@ class Plan:
         check_range("batch_size", self.batch_size, 1)
         check_range("context", self.context, 2)
         check_range("held_out", self.held_out, 0, 0.5)
-        Recipe(**{"steps": 1} | self.recipe)  # a bad value should not wait for the tokenizing
+        dataclasses.replace(Recipe(steps=1), **self.recipe)  # a bad value should not wait for the tokenizing
         if self.epochs and "steps" in self.recipe:
             raise ValueError("give --steps or --epochs, not both")
         if self.model and (sizes := self.config.keys() & {"vocab_size", "n_layer", "n_embd", "n_head"}):
@@ -88,7 +88,7 @@ def pretrain(run: Run, corpus: Corpus, plan: Plan, options: Options) -> None:
     seed = plan.recipe.get("seed", Recipe.seed)
     windows = Windows(ids, context, plan.held_out, seed)
     steps = plan.recipe.get("steps") or max(round((plan.epochs or defaults.epochs) * windows.per_epoch / batch_size), 1)
-    recipe = Recipe(**{"steps": steps, "lr": defaults.lr, "warmup": defaults.warmup or steps // 10} | plan.recipe)
+    recipe = dataclasses.replace(Recipe(steps, defaults.lr, defaults.warmup or steps // 10), **plan.recipe)
     run.require(**dataclasses.asdict(recipe))
 
     torch.manual_seed(seed)

@@ -1,9 +1,12 @@
 """The command on the Triton kernels: interpreted, or natively where there is a GPU."""
 
 import gc
+import importlib
+import pkgutil
 
 import pytest
 
+import gpt1_kernels
 from tests.training.support import metrics, pretrain
 
 
@@ -14,11 +17,10 @@ def flags(kernels, device, monkeypatch):
 
 
 def test_pretraining_runs_every_kernel_and_the_loss_falls(tmp_path, text, flags, monkeypatch, capsys):
-    import gpt1_kernels.block.launchers  # noqa: F401
-    import gpt1_kernels.cross_entropy.kernel
-    import gpt1_kernels.embed.kernel  # noqa: F401
     from gpt1_kernels.runtime.launch import Kernel
 
+    for module in pkgutil.walk_packages(gpt1_kernels.__path__, "gpt1_kernels."):
+        importlib.import_module(module.name)
     launched, launch = set(), Kernel.__call__
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *args: launched.add(kernel.name) or launch(kernel, *args))
     assert pretrain(text, out=tmp_path, precision="bf16", **flags) == 0
