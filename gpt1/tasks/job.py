@@ -48,7 +48,7 @@ class TaskJob(Job):
         metric = self.predictor.task.metric
         scores = score_together(self.run.world, self.predictor, self.dev)
         value, history = fmean(scores[name][metric] for name in self.dev), self.run.state.setdefault("epochs", [])
-        if value > max(history, default=-math.inf) and self.run.world.is_main:
+        if value >= max(history, default=-math.inf) and self.run.world.is_main:  # a tie goes to more training
             self.predictor.origin["epoch"] = step // self.steps_per_epoch
             self.predictor.save_pretrained(self.run.folder)
         history.append(value)

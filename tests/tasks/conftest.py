@@ -23,7 +23,8 @@ def pretrained(tmp_path_factory, tokenizer):
     """A folder as pretraining leaves it, with random weights. Only the head will have dropout."""
     folder = tmp_path_factory.mktemp("pretrained")
     sizes = {"vocab_size": len(tokenizer), "n_positions": 160, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    config = gpt1.Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, initializer_range=0.1)  # learns sooner
     torch.manual_seed(0)
-    gpt1.GPT(gpt1.Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)).save_pretrained(folder)
+    gpt1.GPT(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -1,0 +1,210 @@
+"""Whole runs through the Python API."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import gpt1
+from gpt1 import tasks
+from gpt1.tasks import Example, Predictor, Task
+from gpt1.tasks.job import TaskJob
+from gpt1.tasks.settings import Settings
+from gpt1.training.presets import PRESETS
+from tests.tasks.support import KINDS, examples
+
+
+@pytest.fixture
+def finetune(pretrained, tmp_path):
+    def finetune(kind="classification", out="out", count=16, **options):
+        defaults = {"model": pretrained, "dev": examples(kind, 24, seed=1), "lr": 0.01, "batch_size": 8}
+        return tasks.finetune(KINDS[kind], examples(kind, count), tmp_path / out, **defaults | options)
+
+    return finetune
+
+
+def weights(folder):
+    tensors = load_file(folder / "model.safetensors") | load_file(folder / "head.safetensors")
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def logged(folder, name):
+    return [json.loads(line)[name] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_the_defaults_are_the_papers():
+    settings = Settings()
+    recipe = settings.recipe(examples=320_000, scratch_lr=None)
+    assert (settings.batch_size, settings.epochs, settings.lm_weight, settings.dropout) == (32, 3, 0.5, 0.1)
+    assert (recipe.steps, recipe.warmup, recipe.lr, recipe.schedule) == (30_000, 60, 6.25e-5, "linear")
+    assert (recipe.weight_decay, recipe.clip) == (0.01, 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_learns_and_its_folder_predicts_alone(kind, finetune, pretrained, tmp_path):
+    shutil.copytree(pretrained, tmp_path / "source")
+    results = finetune(kind, count=320, batch_size=16, model=tmp_path / "source")
+    assert results[results["metric"]] > 0.95
+    assert json.loads((tmp_path / "out/results.json").read_text()) == results
+
+    shutil.rmtree(tmp_path / "source")
+    predictor = Predictor.from_pretrained((tmp_path / "out").rename(tmp_path / "moved"))
+    unseen = examples(kind, 10, seed=2)
+    found = [prediction.label for prediction in predictor.predict(unseen)]
+    assert found == [pytest.approx(one.label, abs=500) if kind == "regression" else one.label for one in unseen]
+    assert gpt1.GPT.from_pretrained(tmp_path / "moved").config.vocab_size == len(predictor.tokenizer) + 3
+
+
+@pytest.mark.parametrize("kind", ["similarity", "regression"])
+def test_swapping_a_pair_changes_nothing(kind, finetune, tmp_path):
+    finetune(kind, epochs=1, context=8)
+    predictor, pairs = tasks.load(tmp_path / "out"), [one.texts for one in examples(kind, 20)]
+    predictions = predictor.predict(pairs)
+    assert predictions == predictor.predict([pair[::-1] for pair in pairs])
+    assert {prediction.cut for prediction in predictions} == {True, False}
+
+
+def test_from_scratch_at_the_presets_rate(finetune, tmp_path):
+    finetune(model=None, preset="tiny", lr=None, epochs=1)
+    assert max(logged(tmp_path / "out", "lr")) == pytest.approx(PRESETS["tiny"].lr)
+    assert len(tasks.load(tmp_path / "out").tokenizer.encode("good cat")) == 2
+
+
+def test_an_epoch_sees_each_example_once_in_a_new_order():
+    job = TaskJob(None, None, list(range(10)), {}, Settings(batch_size=4))
+    first, second = ([one for step in steps for one in job.examples(step)] for steps in (range(3), range(3, 6)))
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+
+
+def test_the_best_epoch_is_kept(finetune, tmp_path):
+    """The dev labels are the opposite of the training set's, so learning makes the score worse."""
+    dev = [one._replace(label={"yes": "no", "no": "yes"}[one.label]) for one in examples("classification", 24, 1)]
+    results = finetune(dev=dev, count=160, batch_size=16, epochs=6)
+    assert results["accuracy"] == max(results["epochs"]) > results["epochs"][-1]
+    assert results["epochs"][results["best_epoch"] - 1] == results["accuracy"]
+    assert tasks.evaluate(tasks.load(tmp_path / "out"), dev)["examples"]["accuracy"] == results["accuracy"]
+
+
+def test_cut_inputs_are_counted(finetune, capsys):
+    results = finetune(context=5, epochs=1)
+    train, dev = (
+        sum(len(one.texts[0].split()) > 3 for one in examples("classification", *n)) for n in [(16,), (24, 1)]
+    )
+    assert (results["train"]["cut"], results["scores"]["dev"]["cut"]) == (train, dev)
+    assert f"{train} training examples were cut to fit 5 tokens" in capsys.readouterr().out
+
+
+def test_without_a_dev_set_a_fifth_is_held_out(finetune, caplog):
+    results = finetune(dev=None, count=20, epochs=1)
+    assert (results["train"]["examples"], results["scores"]["held_out"]["examples"]) == (16, 4)
+    assert "held out 4 of the 20" in caplog.text
+
+
+def test_micro_batches_give_the_same_update(finetune, tmp_path):
+    for size in 8, 3:
+        finetune("choice", f"by{size}", micro_batch_size=size, dropout=0, epochs=1, precision="fp32")
+    for name in "loss", "grad_norm":
+        assert logged(tmp_path / "by3", name) == pytest.approx(logged(tmp_path / "by8", name), rel=1e-5)
+
+
+@pytest.mark.parametrize("stop", ["interrupted", "killed"])
+def test_a_resumed_run_ends_as_one_left_alone(stop, finetune, tmp_path, monkeypatch):
+    """A kill after an epoch was kept, but before any checkpoint, leaves a model that the same run may replace."""
+    options = {"count": 24, "model": None, "preset": "tiny", "epochs": 2}
+    alone, loss, calls = finetune(out="alone", **options), TaskJob.loss, iter(range(1, 99))
+
+    def stopping_loss(*arguments):
+        if next(calls) == 5:
+            signal.raise_signal(signal.SIGINT) if stop == "interrupted" else sys.exit()
+        return loss(*arguments)
+
+    monkeypatch.setattr(TaskJob, "loss", stopping_loss)
+    with pytest.raises(SystemExit):
+        finetune(**options)
+    assert (tmp_path / "out/checkpoint.safetensors").exists() == (stop == "interrupted")
+    with pytest.raises(ValueError, match=r"lm_weight is 0, but was 0\.5"):
+        finetune(**options, lm_weight=0)
+    assert finetune(**options) == alone == finetune(**options)
+    assert next(calls) == (7 if stop == "interrupted" else 12)
+    assert logged(tmp_path / "out", "loss") == logged(tmp_path / "alone", "loss")
+    assert torch.equal(weights(tmp_path / "out"), weights(tmp_path / "alone"))
+
+
+def test_two_processes_under_torchrun_equal_one(pretrained, tmp_path):
+    """The last batch has one example, so one process has none of its own."""
+    rows = [{"text": one.texts[0], "label": one.label} for one in examples("classification", 26)]
+    (data := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"model": pretrained, "batch_size": 5, "epochs": 2, "lr": 3e-3, "dropout": 0, "device": "cpu"}
+    one = tasks.finetune(Task("classification", "text"), data, tmp_path / "one", **options)
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command = ["-m", "gpt1", "finetune", "classification", data, "--out", tmp_path / "two"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run([*torchrun, *command], env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Kept epoch") == done.stderr.count("held out 5 of the 26") == 1
+    assert json.loads((tmp_path / "two/results.json").read_text()) == one
+    for name in "loss", "grad_norm":
+        assert logged(tmp_path / "two", name) == pytest.approx(logged(tmp_path / "one", name), rel=1e-5)
+
+
+def test_a_fine_tuned_model_can_be_fine_tuned_again(finetune, tmp_path):
+    finetune(out="first", epochs=1)
+    finetune("choice", model=tmp_path / "first", epochs=1)
+    first, second = tasks.load(tmp_path / "first"), tasks.load(tmp_path / "out")
+    assert (first.specials, first.model.gpt.config) == (second.specials, second.model.gpt.config)
+
+
+def test_no_other_model_is_overwritten(finetune, pretrained, tmp_path):
+    shutil.copytree(pretrained, tmp_path / "source")
+    with pytest.raises(ValueError, match="holds a model that this run would overwrite"):
+        finetune(out="source", model=tmp_path / "source")
+    finetune(epochs=1)
+    kept = weights(tmp_path / "out")
+    with pytest.raises(ValueError, match=r"other settings: data is \w+, but was"):
+        finetune(epochs=1, count=15)
+    assert torch.equal(weights(tmp_path / "out"), kept)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": None}, "pass either --model"),
+        ({"preset": "tiny"}, "pass either --model"),
+        ({"context": 161}, "context is 161; the model has 160 positions"),
+        ({"epochs": 0}, "epochs is 0; it must be at least 1"),
+        ({"lm_weight": float("nan")}, "lm_weight is nan"),
+        ({"count": 1}, "at least 2 are needed"),
+        ({"dev": [Example(("a",), "maybe")]}, "example 0: 'label' is 'maybe'; it must be one of no, yes"),
+        ({"dev": [Example(("a", "b"), "no")]}, "example 0 has 2 text"),
+        ({"kind": "choice", "dev": [Example(("a", "b"), "A", ("cat", "cat " * 200))]}, "a choice has 200 tokens"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(finetune, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        finetune(**options)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("task.json", '{"format": 2}', "has format 2; this release reads up to 1"),
+        ("task.json", '{"format": 1, "ta', r"task\.json is damaged"),
+        ("head.safetensors", "", r"head\.safetensors is damaged"),
+    ],
+)
+def test_a_damaged_or_newer_folder_is_named(finetune, tmp_path, name, content, message):
+    finetune(epochs=1, count=2)
+    (tmp_path / "out" / name).write_text(content)
+    with pytest.raises(ValueError, match=message):
+        tasks.load(tmp_path / "out")
