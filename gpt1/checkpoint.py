@@ -166,8 +166,11 @@ def _read_settings(path: Path) -> dict[str, Any]:
     stored = _read_json(path, dict)
     if stored.get("model_type", "openai-gpt") != "openai-gpt":
         raise ValueError(f"{path} describes a {stored['model_type']!r} model; it must be 'openai-gpt'")
-    if stored.get("gpt1_format", FORMAT) not in range(FORMAT + 1):
-        raise ValueError(f"{path} has format {stored['gpt1_format']}; this release reads up to {FORMAT}: upgrade gpt1")
+    version = stored.get("gpt1_format", FORMAT)
+    if not isinstance(version, int | float):
+        raise ValueError(f"{path}: gpt1_format is {version!r}; it must be a number")
+    if version > FORMAT:
+        raise ValueError(f"{path} has format {version}; this release reads up to {FORMAT}: upgrade gpt1")
     settings = {field.name: stored.get(field.name, field.default) for field in dataclasses.fields(Config)}
     settings["afn"] = stored.get("gpt1_afn", settings["afn"])
     if stored.get("n_special") and "model_type" not in stored:  # the oldest files count added tokens apart

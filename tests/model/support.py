@@ -11,6 +11,10 @@ VOCAB, PAD = 61, 0
 SIZES = {"vocab_size": VOCAB, "n_positions": 24, "n_embd": 32, "n_layer": 2, "n_head": 2}
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 CLASSES = ["OpenAIGPTModel", "OpenAIGPTLMHeadModel", "OpenAIGPTDoubleHeadsModel", "OpenAIGPTForSequenceClassification"]
+# For a test that takes `backend`, and is too slow in the interpreter for every run.
+triton_is_exhaustive = pytest.mark.parametrize(
+    "backend", ["torch", pytest.param("triton", marks=pytest.mark.exhaustive)], indirect=True
+)
 
 
 def scramble(model):

@@ -12,6 +12,7 @@ from tests.model.support import (
     padded_batch,
     tiny_stock,
     tokens,
+    triton_is_exhaustive,
 )
 
 
@@ -75,18 +76,20 @@ def test_the_comparison_can_fail():
         assert_agrees(outputs_and_gradients(CLASSES[1], "cpu"), model, stock)
 
 
+@triton_is_exhaustive
 @pytest.mark.parametrize("afn", ["relu", "silu", "swish"])
-def test_other_activations(afn, ours):
-    stock = tiny_stock(afn=afn)
-    assert_agrees(outputs_and_gradients(CLASSES[1], "cpu"), ours(stock), stock)
+def test_other_activations(afn, ours, backend, device):
+    stock = tiny_stock(afn=afn).to(device)
+    assert_agrees(outputs_and_gradients(CLASSES[1], device), ours(stock), stock)
 
 
-def test_exact_gelu():
-    stock = tiny_stock()
+@triton_is_exhaustive
+def test_exact_gelu(backend, device):
+    stock = tiny_stock().to(device)
     stock.config.afn = "gelu_exact"
     for block in stock.transformer.h:
         block.mlp.act = torch.nn.GELU()
-    assert_agrees(outputs_and_gradients(CLASSES[1], "cpu"), gpt_like(stock), stock)
+    assert_agrees(outputs_and_gradients(CLASSES[1], device), gpt_like(stock), stock)
 
 
 ARGUMENTS = {
@@ -105,9 +108,10 @@ ARGUMENTS = {
 }
 
 
+@triton_is_exhaustive
 @pytest.mark.parametrize("case", ARGUMENTS)
-def test_arguments(case, ours):
-    stock, given = tiny_stock(), ARGUMENTS[case]()
+def test_arguments(case, ours, backend, device):
+    stock, given = tiny_stock().to(device), {name: value.to(device) for name, value in ARGUMENTS[case]().items()}
     labels = given.get("input_ids", given.get("token_type_ids"))
 
     def measure(model):

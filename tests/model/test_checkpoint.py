@@ -291,6 +291,7 @@ def test_a_bad_tensor_is_named(message, model, folder):
         ({"vocab_size": 60}, rf"{TABLE} has shape \[61, 32\].* \[60, 32\]"),
         ({"model_type": "gpt2"}, "config.json describes a 'gpt2' model"),
         ({"gpt1_format": 2}, "config.json has format 2.* upgrade"),
+        ({"gpt1_format": "1"}, "config.json: gpt1_format is '1'"),
         ({"attn_pdrop": "0.1"}, "config.json: attn_pdrop is '0.1'"),
     ],
 )

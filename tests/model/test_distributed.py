@@ -1,5 +1,6 @@
-"""Two real processes against one. This file is also the program that each of them runs."""
+"""Two real processes against one. This file is also the program that starts them."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -56,13 +57,9 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = os.environ | {"GPT1_BACKEND": "torch", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
-    command, root = [sys.executable, "-m", "tests.model.test_distributed"], Path(__file__).parents[2]
-    ranks = [subprocess.Popen([*command, str(rank), folder], cwd=root, env=env) for rank in range(2)]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    env["CUDA_VISIBLE_DEVICES"] = ""  # a process that has touched CUDA cannot fork
+    command = [sys.executable, "-m", "tests.model.test_distributed", folder]
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=env, check=True, timeout=600)
     return folder
 
 
@@ -76,4 +73,8 @@ def test_two_ranks_equal_one_process(mode, results):
 
 
 if __name__ == "__main__":
-    work(int(sys.argv[1]), Path(sys.argv[2]))
+    # Imports are most of the cost, so pay for them once and fork, on the one system where that is safe.
+    for module in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"):
+        importlib.import_module(module)
+    method = "fork" if sys.platform == "linux" else "spawn"
+    torch.multiprocessing.start_processes(work, (Path(sys.argv[1]),), nprocs=2, start_method=method)

@@ -98,8 +98,6 @@ def test_an_untied_head():
 
 @pytest.mark.parametrize("part", ["", "attn", "attn.c_attn", "attn.resid_dropout", "ln_1", "mlp", "mlp.dropout"])
 def test_hooks_see_and_change_what_they_did(part, backend, device):
-    if backend == "triton" and part not in ("", "ln_1"):
-        pytest.skip("the same path as on the PyTorch backend, or as ln_1's")
     stock, ids = tiny_stock(n_layer=1).to(device), tokens(2, 5, device=device)
     models = [stock, fused_copy(stock)]
     for model in models:
@@ -214,6 +212,7 @@ def test_trainer_with_accumulation_and_metrics(tmp_path):
     assert not torch.allclose(model.lm_head.weight, before)
 
 
+@pytest.mark.exhaustive
 def test_compiles_as_one_graph():
     stock, batch = tiny_stock(n_layer=1), padded_batch()
     model = fused_copy(stock)

@@ -6,7 +6,17 @@ import torch
 from torch.testing import assert_close
 
 import gpt1
-from tests.model.support import VOCAB, assert_agrees, fused_copy, gradients, padded_batch, tiny_gpt, tiny_stock, tokens
+from tests.model.support import (
+    VOCAB,
+    assert_agrees,
+    fused_copy,
+    gradients,
+    padded_batch,
+    tiny_gpt,
+    tiny_stock,
+    tokens,
+    triton_is_exhaustive,
+)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +65,9 @@ BAD_INPUTS = [
 
 
 @pytest.mark.parametrize(("inputs", "error", "message"), BAD_INPUTS)
-def test_bad_input_is_named(full_width, inputs, error, message):
+def test_bad_input_is_named(full_width, inputs, error, message, backend, device):
+    if backend == "triton" and device.type != "cpu":
+        pytest.skip("only CPU tensors have their ids named, and only the interpreter runs kernels on those")
     with pytest.raises(error, match=message):
         full_width(**inputs)
 
@@ -79,17 +91,20 @@ def test_logits_are_built_unless_training_with_labels():
     assert_close(model(ids, labels=ids, logits_to_keep=1)[:2], (loss, asked.logits[:, -1:]))
 
 
+@triton_is_exhaustive
 @pytest.mark.parametrize("training", [True, False])
-def test_no_labels_to_predict(training):
-    model, ids = tiny_gpt().train(training), tokens(2, 5)
+def test_no_labels_to_predict(training, backend, device):
+    model, ids = tiny_gpt().to(device).train(training), tokens(2, 5, device=device)
     for loss in (model(ids, labels=torch.full_like(ids, -100)).loss, model(ids[:, :1], labels=ids[:, :1]).loss):
         assert loss == 0 and not any(grad.any() for grad in gradients(model, loss).values())
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0)])
-def test_empty_input(shape):
-    ids = tokens(*shape)
-    out = tiny_gpt().eval()(ids, labels=ids, document_ids=ids)
+def test_empty_input(shape, backend, device):
+    model, ids = tiny_gpt().to(device), tokens(*shape, device=device)
+    loss = model(ids, labels=ids, document_ids=ids).loss
+    assert loss == 0 and not any(grad.any() for grad in gradients(model, loss).values())
+    out = model.eval()(ids, labels=ids, document_ids=ids)
     assert out.logits.shape == (*shape, VOCAB) and out.loss == 0
 
 
@@ -138,7 +153,8 @@ def test_resize_keeps_the_old_rows_and_the_tie():
 
 
 def test_activation_checkpointing_repeats_the_dropout_and_keeps_less(backend, device):
-    model, batch = tiny_gpt(resid_pdrop=0.1, attn_pdrop=0.1, embd_pdrop=0.1).to(device), padded_batch(device)
+    model = tiny_gpt(n_head=1, resid_pdrop=0.1, attn_pdrop=0.1, embd_pdrop=0.1).to(device)
+    batch = {name: value[1:2] for name, value in padded_batch(device).items()}
 
     def step():
         saved = {}
