@@ -79,8 +79,9 @@ _CUTS = [
     rf"(?=[.:<>=\p{{So}}])(?:(?<={_INSIDE})(?!\G)(?=(?:{_INFIX})(?<!{_KEPT}))|(?:{_INFIX})\K)",
 ]
 
-# Lines without one of these characters, or an HTML entity, are ones that ftfy would leave to `_STANDARD`.
-_NEEDS_REPAIR = re.compile(r"[^\t\n -~‘’“”—–…]|&#?\w+;")
+# ftfy would leave any other line to `_STANDARD`. An accented letter between ASCII characters is not mojibake.
+_ACCENTED = "[àáä-öø-ÿ]"
+_NEEDS_REPAIR = re.compile(rf"[^\t\n -~‘’“”—–…](?:(?<!{_ACCENTED})|(?<=[^\0-~].)|[^\0-~])|&#?\w+;")
 
 
 def normalizer() -> normalizers.Normalizer:

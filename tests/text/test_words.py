@@ -37,7 +37,7 @@ def test_words(text):
     assert split(words.repair(text)) == CASES[text].split(" ")
 
 
-PARTS = [*"aIé1 \n\t\r.'’“—…:<$♥-;", "Mr", "n't", "'s", "&amp;", "Ã©", "ﬁ", "\x85", "\u2028"]
+PARTS = [*"aIéàâ1 \n\t\r.'’“—…:<$♥-;", "Mr", "n't", "'s", "&amp;", "Ã©", "ﬁ", "\x85", "\u2028"]
 TEXTS = st.lists(st.sampled_from(PARTS), max_size=12).map("".join)
 
 
@@ -46,6 +46,12 @@ TEXTS = st.lists(st.sampled_from(PARTS), max_size=12).map("".join)
 def test_the_lines_that_skip_ftfy_do_not_need_it(text):
     every_line = "\n".join(map(ftfy.fix_text, text.replace("\r\n", "\n").split("\n")))
     assert split(words.repair(text)) == split(every_line)
+
+
+def test_an_accent_alone_skips_ftfy_and_mojibake_does_not(monkeypatch):
+    monkeypatch.setattr(ftfy, "fix_text", lambda line: "repaired")
+    lines = ["“Zoë, a café!”", "cafÃ©", "voilÃ it is", "é”€", "caf√©", "’é"]
+    assert words.repair("\n".join(lines)).split("\n") == [lines[0], *["repaired"] * 5]
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
