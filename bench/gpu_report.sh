@@ -84,12 +84,15 @@ bench() {
 # The tests' time goes on compiling, so the files run side by side. They get a cache of their own: what they tune, on
 # tiny shapes and a shared GPU, must not be chosen for the benchmarks or for training.
 kernel_tests() {
-    local file at_once=$(($(nproc) < 8 ? $(nproc) : 8))
+    local file files cores
+    cores=$(env -u OMP_NUM_THREADS nproc)
+    local at_once=$((cores < 16 ? cores : 16))
+    mapfile -t files < <(find tests/kernels -path tests/kernels/offline -prune -o -name 'test_*.py' -print | sort)
     allow "$1"
-    while read -r file; do
+    for file in "${files[@]:-tests/kernels}"; do  # with none found, pytest says what is wrong
         while (($(jobs -rp | wc -l) >= at_once)); do wait -n; done
         start "$file" env OMP_NUM_THREADS=1 TRITON_CACHE_DIR="$kernel_cache" "${pytest[@]}" "$file"
-    done < <(find tests/kernels -path tests/kernels/offline -prune -o -name 'test_*.py' -print | sort)
+    done
     wait
 }
 
