@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -88,10 +89,13 @@ def stream(
     A `seed` leaves PyTorch's own generator alone. A row that reaches `eos_token_id` goes on with `pad_token_id`, or
     else with that token, until all have.
     """
-    _check_settings(max_new_tokens, temperature, top_k, top_p, seed)
+    _check_types(Integral, max_new_tokens=max_new_tokens)
+    _check_types(Real, temperature=temperature, top_p=top_p)
+    _check_types(Integral, optional=True, top_k=top_k, seed=seed, eos_token_id=eos_token_id, pad_token_id=pad_token_id)
+    _check_ranges(max_new_tokens, temperature, top_k, top_p, seed)
     prompts, mask = _left_padded(model, input_ids, attention_mask, max_new_tokens)
     device = prompts.device
-    generator = None if seed is None else torch.Generator(device).manual_seed(seed)
+    generator = None if seed is None else torch.Generator(device).manual_seed(int(seed))
     cache = KVCache(len(prompts), prompts.shape[1] + max_new_tokens, device)
     training = [module for module in model.modules() if module.training]
 
@@ -136,7 +140,13 @@ def sampling_weights(logits: Tensor, temperature: float, top_k: int | None, top_
     return torch.zeros_like(logits).scatter_(-1, ids, weights)
 
 
-def _check_settings(max_new_tokens: int, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
+def _check_types(kind: type, optional: bool = False, **settings: object) -> None:
+    for name, value in settings.items():
+        if not isinstance(value, kind) and not (optional and value is None):
+            raise TypeError(f"{name} is {value!r}; it must be {'an integer' if kind is Integral else 'a number'}")
+
+
+def _check_ranges(max_new_tokens: int, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens is {max_new_tokens}; it must be at least 0")
     if not 0 <= temperature < math.inf:

@@ -63,7 +63,7 @@ def read_inputs(
         shape,
         flat("input_ids", input_ids),
         None if inputs_embeds is None else inputs_embeds.reshape(rows, length, n_embd),
-        None if mask is None else mask.bool(),
+        None if mask is None else _real_positions(mask),
         flat("token_type_ids", token_type_ids, shared=True),
         positions,
         documents,
@@ -74,6 +74,18 @@ def _tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
     return value
+
+
+def _real_positions(mask: Tensor) -> Tensor:
+    """Read as truth values, an additive mask (0 and −inf) would silently mean its opposite."""
+    real = mask.bool()
+    if mask.dtype != torch.bool:
+        valid, rule = mask == real, "it must be 1 at real tokens and 0 at padding"
+        if not mask.is_cpu or torch.compiler.is_compiling():  # naming the value would take a host read
+            torch._assert_async(valid.all(), f"attention_mask holds a bad value; {rule}")
+        elif not valid.all():
+            raise ValueError(f"attention_mask holds {mask[~valid][0].item()}; {rule}")
+    return real
 
 
 def _positions_in_document(document_ids: Tensor) -> Tensor:

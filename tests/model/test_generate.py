@@ -160,6 +160,14 @@ def test_a_bad_request_fails_at_the_call(settings, message, model):
 
 
 @pytest.mark.parametrize(
+    ("name", "value"), [("max_new_tokens", None), ("top_k", 0.9), ("top_p", None), ("eos_token_id", [1, 2])]
+)
+def test_a_setting_of_the_wrong_type_is_named(name, value, model):
+    with pytest.raises(TypeError, match=f"{name} is .*; it must be a"):
+        model.stream(IDS, **{name: value})
+
+
+@pytest.mark.parametrize(
     ("inputs", "message"),
     [
         ({"input_ids": IDS}, "makes 8 tokens.* room for 6"),

@@ -54,6 +54,8 @@ BAD_INPUTS = [
     ({"input_ids": [[1, 2]]}, TypeError, "input_ids is a list"),
     ({"input_ids": IDS, "attention_mask": IDS[:, :3]}, ValueError, r"attention_mask has shape \[2, 3\].* \[2, 4\]"),
     ({"input_ids": IDS, "attention_mask": IDS.tolist()}, TypeError, "attention_mask is a list"),
+    ({"input_ids": IDS, "attention_mask": IDS * -1e4}, ValueError, "attention_mask holds -10000.0.* 1 at real tokens"),
+    ({"input_ids": IDS, "attention_mask": IDS * 2}, ValueError, "attention_mask holds 2;"),
     ({"input_ids": IDS, "position_ids": IDS * 512}, ValueError, "position_ids holds 512.* 0 to 511"),
     ({"input_ids": IDS, "token_type_ids": IDS * 40_478}, ValueError, "token_type_ids holds 40478"),
     ({"input_ids": IDS, "labels": IDS * 40_478}, ValueError, "labels holds 40478.* 0 to 40477"),
