@@ -39,6 +39,6 @@ def test_generate(benchmark, pytestconfig, contender):
 
     # Without a cache every length is a new shape, and a GPU picks its matmuls at the first sight of each.
     generate(_WARM_UP_TOKENS if workload.brief else new_tokens)
-    rounds = 1 if workload.brief and contender == "transformers" else 3  # one of those takes a CPU most of a minute
+    rounds = 1 if workload.brief else 3  # on a CPU, one round is already seconds of like steps
     out = benchmark.pedantic(generate, (new_tokens,), rounds=rounds)
     assert out.shape == (1, PROMPT_TOKENS + new_tokens), "generation stopped early, so the rate would be wrong"
