@@ -79,7 +79,9 @@ class SdpaGPT(nn.Module):
 
 def transformers_gpt(config: Config) -> nn.Module:
     transformers = optional("transformers")
-    return transformers.OpenAIGPTLMHeadModel(transformers.OpenAIGPTConfig(**dataclasses.asdict(config)))
+    model = transformers.OpenAIGPTLMHeadModel(transformers.OpenAIGPTConfig(**dataclasses.asdict(config)))
+    model.loss_type = "ForCausalLM"  # its default; left unset, it logs a warning, which breaks torch.compile's graph
+    return model
 
 
 def sdpa_choice(q: Tensor, dropout_p: float) -> str:

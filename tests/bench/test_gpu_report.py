@@ -118,4 +118,4 @@ def test_every_stage_runs(tmp_path):
     subprocess.run([SCRIPT, tmp_path, "7200"], env=os.environ | {"PYTHON": sys.executable}, check=True)
     assert {result for stage, result in results(tmp_path).items() if not stage.startswith("tests/")} == {"ok"}
     timed = {row["name"] for row in json.loads((tmp_path / "report.json").read_bytes())["rows"] if "seconds" in row}
-    assert {"gpt1.GPT(fused=True)", "SDPA model, compiled", "PyTorch, compiled"} <= timed
+    assert {"gpt1.GPT(fused=True)", "SDPA model, compiled", "transformers, compiled", "PyTorch, compiled"} <= timed
