@@ -116,10 +116,12 @@ def join(folders: Sequence[Path]) -> Report:
 def _load(path: Path) -> Report:
     try:
         report = Report(**json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is not a benchmark report: {error}") from None
+        if report.version == _FORMAT_VERSION:
+            report.tables()  # reads every field
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{path} is not a benchmark report: {error!r}") from None
     if report.version != _FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {report.version}; this code reads {_FORMAT_VERSION}")
+        raise ValueError(f"{path} has format version {report.version!r}; this code reads {_FORMAT_VERSION}")
     return report
 
 

@@ -75,8 +75,9 @@ def test_joined_runs_are_compared_with_the_first_and_a_missing_run_is_passed_ove
         (json.dumps(vars(report_of()) | {"version": 2}), "has format version 2; this code reads 1"),
         ('{"machine": ', "is not a benchmark report"),
         ('{"benchmarks": []}', "is not a benchmark report"),
+        (json.dumps({"machine": MACHINE, "rows": [{"group": "step"}]}), "is not a benchmark report: .*'name'"),
     ],
-    ids=["another machine", "a later format", "cut short", "other JSON"],
+    ids=["another machine", "a later format", "cut short", "other JSON", "a missing field"],
 )
 def test_join_refuses_what_it_cannot_compare(tmp_path, text, message):
     report_of().save_json(tmp_path / "a")
