@@ -1,6 +1,7 @@
 """A Triton driver for a GPU that is not there. Launches are really compiled, checked against its limits, and logged."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -64,7 +65,16 @@ class StandIn:
         return {"multiprocessor_count": self.card.multiprocessors, "max_shared_mem": self.card.shared_bytes}
 
     def load_binary(self, name: str, binary: bytes, shared: int, device: int) -> tuple[Any, ...]:
-        return None, binary, 0, 0, 1024  # no module to unload; the "function" comes back at each launch
+        return self, binary, 0, 0, 1024  # a module, and a "function" that comes back at each launch
+
+    def unload_module(self, module: Any) -> None:
+        pass
+
+    def let_go(self) -> None:
+        """A compiled kernel would later ask whichever driver is active to unload its module."""
+        for kernel in gc.get_objects():
+            if type(kernel) is triton.compiler.CompiledKernel and getattr(kernel, "module", None) is self:
+                kernel.module = kernel._run = None
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
         def same_time(launch: Callable[[], Any], quantiles: tuple[float, ...], **_: Any) -> list[float]:
@@ -105,6 +115,7 @@ def stand_in(name: str, *, try_all: bool = False) -> Iterator[StandIn]:
         stack.enter_context(mock.patch.dict(choices.chosen, clear=True))
         stack.enter_context(mock.patch.dict(choices.plans, clear=True))
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
+        stack.callback(driver.let_go)
         stack.callback(devices.hardware.cache_clear)
         devices.hardware.cache_clear()
         if try_all:

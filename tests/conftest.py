@@ -39,10 +39,11 @@ def kernels(_clean_start, monkeypatch):
 
 
 @pytest.fixture(params=["torch", "triton"])
-def backend(request, _clean_start):
+def backend(request, _clean_start, monkeypatch):
     """Run once on each backend. Tensors belong on `device`."""
     if request.param == "triton":
-        request.getfixturevalue("kernels")
+        pytest.importorskip("triton")
+    monkeypatch.setenv("GPT1_BACKEND", request.param)
     return request.param
 
 

@@ -64,7 +64,7 @@ def _query_step(
     scores = hide(scores, spans, batch, length, i, j, query, key, DIAGONAL)
     weights = tl.exp2(scores * (LOG2_E * SIZE**-0.5) - log_sum[:, None])
     if bits is not None:
-        grad_weights = tl.where(keep_mask(bits, head, tiles, i, j, query, key, BLOCK), grad_weights, 0.0)
+        grad_weights = tl.where(keep_mask(bits, head, tiles, i, j, BLOCK), grad_weights, 0.0)
     grad_scores = weights * (grad_weights - delta[:, None])
     return tl.dot(grad_scores.to(k.dtype), k, grad_q, input_precision=PRECISION)
 
@@ -148,7 +148,7 @@ def _key_step(
     weights = tl.exp2(scores * (LOG2_E * SIZE**-0.5) - tl.load(log_sums + i * BLOCK + query))
     kept = weights
     if bits is not None:
-        kept = tl.where(keep_mask(bits, head, tiles, i, j, query, key, BLOCK), weights, 0.0)
+        kept = tl.where(tl.trans(keep_mask(bits, head, tiles, i, j, BLOCK)), weights, 0.0)
     grad_scores = kept * grad_weights - weights * tl.load(deltas + i * BLOCK + query)
     grad_v = tl.dot(kept.to(v.dtype), upstream, grad_v, input_precision=PRECISION)
     return tl.dot(grad_scores.to(q.dtype), q, grad_k, input_precision=PRECISION), grad_v

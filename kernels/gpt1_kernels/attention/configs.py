@@ -16,12 +16,16 @@ def _configs(*settings: tuple[int, int | None], warps: int = 4) -> list[Config]:
 
 
 def _table(a: Any, hopper: list[Config], wide_warps: int) -> dict[str, list[Config]]:
-    amd = _configs((1, None))
+    table = {"amd": _configs((1, None))}
     if a.SIZE > 64 or a.qkv.dtype == torch.float32:
-        return {"amd": amd, "other": _configs((2, None), warps=wide_warps)}
-    other = _configs((3, None), (2, None))
-    # Masks and ragged tiles take registers of their own, which the caps leave no room for.
-    return {"amd": amd, "hopper": hopper if a.spans is None and not a.RAGGED else other, "other": other}
+        return table | {"other": _configs((2, None), warps=wide_warps)}
+    deep = _configs((3, None), (2, None))
+    # Masks and ragged tiles take registers of their own, which Hopper's caps leave no room for.
+    return table | {"hopper": hopper if _is_plain(a) else deep, "blackwell": deep, "other": deep}
+
+
+def _is_plain(a: Any) -> bool:
+    return a.spans is None and not a.RAGGED
 
 
 def forward(a: Any) -> dict[str, list[Config]]:
@@ -36,4 +40,10 @@ def queries(a: Any) -> dict[str, list[Config]]:
 
 def keys(a: Any) -> dict[str, list[Config]]:
     hopper = _configs((2, 168), (3, None)) if a.bits is None else _configs((3, None), (2, None))
-    return _table(a, hopper, wide_warps=8)
+    table = _table(a, hopper, wide_warps=8)
+    if "hopper" in table:
+        # With mma.sync the operands are in registers too, and a third stage spills. On RTX cards it would also leave
+        # shared memory for only one program.
+        table["ampere"] = table["other"] if _is_plain(a) else _configs((2, None))
+        table["other"] = _configs((2, None))
+    return table

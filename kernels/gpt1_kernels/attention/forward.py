@@ -56,7 +56,8 @@ def _attend(
     decay = tl.exp2(row_max - new_max)
     row_sum = row_sum * decay + tl.sum(weights, 1)
     if bits is not None:
-        weights = tl.where(keep_mask(bits, head, tiles, i, j, query, key, BLOCK), weights, 0.0)
+        # With a literal zero the compiler selects after rounding, and has to unpack each pair of weights to do so.
+        weights = tl.where(keep_mask(bits, head, tiles, i, j, BLOCK), weights, 0.0 * decay[:, None])
     v = load_tile(keys + WIDTH, j, length, 3 * WIDTH, SIZE, BLOCK, RAGGED)
     return tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision=PRECISION), new_max, row_sum
 

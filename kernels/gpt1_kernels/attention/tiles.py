@@ -49,33 +49,26 @@ def grid(a: Any) -> tuple[int]:
 def draw_keep_bits(seed: Tensor, site: int, shape: Shape, keep: int) -> Tensor:
     """One bit a score, made once for all three passes, and only for tiles on or under the diagonal.
 
-    A row of the result is one tile, [BLOCK / 32 words, BLOCK queries]. `keep_mask` gives the order within a word.
+    A row of the result is one tile, in the order that `keep_mask` gives.
     """
     tiles = shape.batch * shape.heads * (shape.tiles * (shape.tiles + 1) // 2)
-    return draw_words(seed, site, tiles, shape.block * shape.block // 32, keep)
+    return draw_words(seed, site, tiles, 2 * shape.block, keep)
 
 
 @triton.jit
 def keep_mask(
-    bits: tl.tensor,
-    head: tl.tensor,
-    tiles: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
-    BLOCK: tl.constexpr,
+    bits: tl.tensor, head: tl.tensor, tiles: tl.tensor, i: tl.tensor, j: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Which scores of tile (i, j) dropout keeps. `query` and `key` run from 0 to BLOCK, one along each axis.
+    """Which scores of tile (i, j) dropout keeps, as [query, key].
 
-    Tensor cores leave keys 8n + 2t + e of a query with thread t. Their bit is 8t + 2n + e, so a thread shifts once,
-    then tests constant bits of one byte.
+    Tensor cores leave query 16w + 8a + r and key 8n + 2t + e in register 4n + 2a + e of thread 32w + 4r + t. The same
+    two numbers are the score's bit and word, so a thread loads one word and tests its bits in order.
     """
-    tile = bits + (head * (tiles * (tiles + 1) // 2) + (i * (i + 1) // 2 + j)) * (BLOCK * BLOCK // 32)
-    word = tl.load(tile + query)
-    if BLOCK == 64:
-        word = tl.where(key < 32, word, tl.load(tile + BLOCK + query))
-    return (word >> (key & 6) * 4) & (1 << ((key >> 2 & 6) + (key & 1))) != 0
+    tile = bits + (head * (tiles * (tiles + 1) // 2) + (i * (i + 1) // 2 + j)) * (2 * BLOCK)
+    words = tl.reshape(tl.load(tile + tl.arange(0, 2 * BLOCK)), (BLOCK // 16, 1, 8, 1, 4, 1))
+    words = tl.reshape(tl.broadcast_to(words, (BLOCK // 16, 2, 8, BLOCK // 8, 4, 2)), (BLOCK, BLOCK))
+    query, key = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    return words & (1 << (key >> 3) * 4 + (query >> 3 & 1) * 2 + (key & 1)) != 0
 
 
 @triton.jit
@@ -174,5 +167,6 @@ def hide(
     if DIAGONAL:
         scores = tl.where(key <= query, scores, -float("inf"))
     if spans is not None:
-        scores = tl.where(i * BLOCK + query < load_reach(spans, batch, length, j * BLOCK + key), scores, -float("inf"))
+        reach = load_reach(spans, batch, length, key + j * BLOCK) - i * BLOCK
+        scores = tl.where(query < reach, scores, -float("inf"))
     return scores

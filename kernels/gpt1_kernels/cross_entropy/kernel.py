@@ -27,22 +27,10 @@ def _plain_sum(logits: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _store_grad(
-    row: tl.tensor,
-    start: tl.tensor,
-    exps: tl.tensor,
-    terms: tl.tuple,
-    VOCAB: tl.constexpr,
-    STRIDE: tl.constexpr,
-    SMOOTHING: tl.constexpr,
-) -> None:
-    """weight (softmax - (1 - smoothing) onehot - smoothing / vocabulary). The padding meets zero rows of the head."""
-    label, weight, per_exp = terms
-    column = start + tl.arange(0, exps.shape[0])
-    target = tl.where(column == label, weight * (1 - SMOOTHING), 0.0)
-    if SMOOTHING > 0:
-        target += weight * (SMOOTHING / VOCAB)
-    tl.store(row + column, exps * per_exp - target, column < STRIDE)
+def _store_piece(row: tl.tensor, start: tl.tensor, values: tl.tensor, STRIDE: tl.constexpr) -> None:
+    """What lands in the padding does not matter: it meets zero rows of the head."""
+    column = start + tl.arange(0, values.shape[0])
+    tl.store(row + column, values, column < STRIDE)
 
 
 def _candidates(a: Any) -> dict[str, Any]:
@@ -80,17 +68,18 @@ def cross_entropy_kernel(
     row = logits + index.to(tl.int64) * STRIDE
     label = tl.load(labels + index)
     counted = (label >= 0) & (label < VOCAB)
-    label = label.to(tl.int32)
     label_logit = tl.load(row + label, counted, other=0.0).to(tl.float32)
 
-    held, peaks, plain_sum = (), tl.full((PIECE,), -float("inf"), tl.float32), tl.zeros((), tl.float32)
+    held: tl.tuple = ()
+    peaks, plain_sum = tl.full((PIECE,), -float("inf"), tl.float32), tl.zeros((), tl.float32)
     for i in tl.static_range(HELD):
         held += (_load_piece(row, i * PIECE, VOCAB, STRIDE, PIECE),)
         peaks = tl.maximum(peaks, held[i])
         if SMOOTHING > 0:
             plain_sum += _plain_sum(held[i], i * PIECE, VOCAB)
     held_max = tl.max(peaks)
-    exps, sums = (), tl.zeros((PIECE,), tl.float32)
+    exps: tl.tuple = ()
+    sums = tl.zeros((PIECE,), tl.float32)
     for i in tl.static_range(HELD):
         exps += (tl.exp2((held[i] - held_max) * LOG2_E),)
         sums += exps[i]
@@ -107,14 +96,19 @@ def cross_entropy_kernel(
     tl.store(losses + index, tl.where(counted, row_max - expected + tl.log(row_sum), 0.0))
 
     if weights is not None:
+        # The gradient is weight (softmax - smoothing / vocabulary), less weight (1 - smoothing) at the label.
         weight = tl.where(counted, tl.load(weights + index), 0.0)
+        per_exp, spread = weight / row_sum, weight * (SMOOTHING / VOCAB)
+        per_held = per_exp * tl.exp2((held_max - row_max) * LOG2_E)
         tl.debug_barrier()  # every thread has read the label's logit before one of them overwrites it
-        terms = label, weight, weight / row_sum * tl.exp2((held_max - row_max) * LOG2_E)
         for i in tl.static_range(HELD):
-            _store_grad(row, i * PIECE, exps[i], terms, VOCAB, STRIDE, SMOOTHING)
+            _store_piece(row, i * PIECE, exps[i] * per_held - spread, STRIDE)
         for start in range(HELD * PIECE, VOCAB, PIECE):
             again = tl.exp2((_load_piece(row, start, VOCAB, STRIDE, PIECE) - row_max) * LOG2_E)
-            _store_grad(row, start, again, (label, weight, weight / row_sum), VOCAB, STRIDE, SMOOTHING)
+            _store_piece(row, start, again * per_exp - spread, STRIDE)
+        tl.debug_barrier()  # the label's own value lands last
+        at_label = tl.exp2((label_logit - row_max) * LOG2_E) * per_exp - spread
+        tl.store(row + label, at_label - weight * (1 - SMOOTHING), counted)
 
 
 def score_rows(

@@ -11,6 +11,19 @@ from gpt1_kernels.runtime.launch import kernel
 
 
 @triton.jit
+def philox(seed: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    """`tl.philox` at 7 rounds, bit for bit. One wide product in place of its two halves saves a quarter of the work."""
+    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    a, b, c, d = a.to(tl.uint32), b.to(tl.uint32), c.to(tl.uint32), d.to(tl.uint32)
+    for _ in tl.static_range(7):
+        left, right = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
+        a, c = (right >> 32).to(tl.uint32) ^ b ^ low, (left >> 32).to(tl.uint32) ^ d ^ high
+        b, d = right.to(tl.uint32), left.to(tl.uint32)
+        low, high = tl.add(low, 0x9E3779B9, sanitize_overflow=False), tl.add(high, 0xBB67AE85, sanitize_overflow=False)
+    return a, b, c, d
+
+
+@triton.jit
 def keep_word(seed: tl.tensor, site: tl.tensor, row: tl.tensor, index: tl.tensor, KEEP: tl.constexpr) -> tl.tensor:
     """32 independent bits, each set with probability KEEP / 65,536.
 
@@ -19,7 +32,7 @@ def keep_word(seed: tl.tensor, site: tl.tensor, row: tl.tensor, index: tl.tensor
     """
     word = (0 * (row + index)).to(tl.uint32)
     for call in tl.static_range(4):
-        fair = tl.philox(seed, index, row, site.to(tl.int32), tl.full((), call, tl.int32), 7)
+        fair = philox(seed, index, row, site, tl.full((), call, tl.int32))
         for i in tl.static_range(4):
             word = word | fair[i] if (KEEP >> (4 * call + i)) & 1 else word & fair[i]
     return word

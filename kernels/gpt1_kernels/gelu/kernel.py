@@ -77,7 +77,7 @@ def gelu_forward_kernel(
     row = tl.program_id(0) // strips * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % strips * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     offset, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
-    values = _load_input(x, _load_bias(bias, column, WIDTH), offset, inside)
+    values = _load_input(x, _load_bias(bias, tl.broadcast_to(column, (ROWS, COLUMNS)), WIDTH), offset, inside)
     tl.store(out + offset, values * _gate(values, EXACT), inside)
 
 
@@ -137,7 +137,7 @@ def backward(grad: Tensor, x: Tensor, bias: Tensor | None, exact: bool, sum_bias
     # Four programs a multiprocessor, all resident at once.
     groups = max(4 * devices.hardware(x.device).multiprocessors // ((width + 511) // 512), 1)
     rows = x.numel() // width
-    groups = torch.sym_min(groups, (rows + 63) // 64)
+    groups = min(groups, (rows + 63) // 64)
     partial = x.new_empty(groups, width, dtype=torch.float32) if sum_bias else None
     gelu_backward_kernel(grad, x, bias, grad_x, partial, rows, groups, width, exact)
     return grad_x, partial

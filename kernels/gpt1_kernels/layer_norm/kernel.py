@@ -75,7 +75,8 @@ def layer_norm_forward_kernel(
         if seed is not None:
             bits = row_bits(key, site, row, KEEP, PIECE)
 
-        totals, sums = (), tl.zeros((ROWS, PIECE), tl.float32)
+        totals: tl.tuple = ()
+        sums = tl.zeros((ROWS, PIECE), tl.float32)
         for i in tl.static_range(len(gain)):
             total = branch[i] if x_bias is None else branch[i] + x_shift[i]
             if seed is not None:
@@ -85,7 +86,8 @@ def layer_norm_forward_kernel(
             sums += total
         mean = tl.sum(sums, 1)[:, None] * (1 / WIDTH)
 
-        centred, squares = (), tl.zeros((ROWS, PIECE), tl.float32)
+        centred: tl.tuple = ()
+        squares = tl.zeros((ROWS, PIECE), tl.float32)
         for i in tl.static_range(len(gain)):
             piece = tl.where(columns(i, PIECE) < WIDTH, totals[i] - mean, 0.0)
             centred += (piece,)
@@ -138,7 +140,7 @@ def layer_norm_backward_kernel(
     gain = load_vector(weight, WIDTH, PIECE)
     if seed is not None:
         key = tl.load(seed)
-    zeros = ()
+    zeros: tl.tuple = ()
     for _ in tl.static_range(len(gain)):
         zeros += (tl.zeros((ROWS, PIECE), tl.float32),)
     x_bias_sums, weight_sums, bias_sums = zeros, zeros, zeros
@@ -158,7 +160,9 @@ def layer_norm_backward_kernel(
         mean = tl.sum(plain, 1)[:, None] * (1 / WIDTH)
         projection = tl.sum(weighted, 1)[:, None] * (1 / WIDTH)
 
-        new_x_bias, new_weight, new_bias = (), (), ()
+        new_x_bias: tl.tuple = ()
+        new_weight: tl.tuple = ()
+        new_bias: tl.tuple = ()
         for i in tl.static_range(len(gain)):
             result = (upstream[i] * gain[i] - mean - unit[i] * projection) * scale
             store_piece(grad_residual, row, live, i, result, WIDTH)
@@ -178,7 +182,7 @@ def layer_norm_backward_kernel(
 
 def _programs(x: Tensor, rows: int) -> int:
     """Two a multiprocessor: their registers allow no more, and more would not all be resident at once."""
-    return torch.sym_min(2 * devices.hardware(x.device).multiprocessors, (rows + 15) // 16)
+    return min(2 * devices.hardware(x.device).multiprocessors, (rows + 15) // 16)
 
 
 def forward(

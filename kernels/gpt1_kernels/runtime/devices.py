@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -34,7 +33,7 @@ def hardware(device: torch.device) -> Hardware:
         raise RuntimeError("the Triton kernels need a GPU, or TRITON_INTERPRET=1, and Triton found no GPU") from error
     if driver.get_active_torch_device().type != device.type:
         raise RuntimeError(f"the Triton kernels cannot reach tensors on {device}; move them, or unset GPT1_BACKEND")
-    with on_device(device):
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         target = driver.get_current_target()
         count = driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"]
     # The driver's class is in the name so that a stand-in's made-up timings never reach a real GPU.
@@ -46,8 +45,3 @@ def _family(backend: str, arch: int) -> str:
         return "amd"
     # The rest are the RTX cards and their kin: mma.sync, and 99 KB of shared memory.
     return "ampere" if arch == 80 else {9: "hopper", 10: "blackwell", 11: "blackwell"}.get(arch // 10, "rtx")
-
-
-def on_device(device: torch.device) -> AbstractContextManager[None]:
-    """Triton launches on the current GPU, whichever one holds the tensors."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

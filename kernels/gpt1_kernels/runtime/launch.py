@@ -17,6 +17,7 @@ Candidates = Callable[[Any], Mapping[str, Sequence[Config]]]
 
 TUNE_FROM = 1 << 21  # elements; a smaller launch would time only the launch itself
 _MAX_PLANS = 8192
+_SCALARS = {int, float, bool, str, type(None)}
 
 
 class Kernel:
@@ -36,9 +37,9 @@ class Kernel:
         first = args[0][0] if type(args[0]) is tuple else args[0]
         if is_fake(first):
             return None
-        device = first.device
-        if first.is_cuda and device.index != torch.cuda.current_device():
-            with devices.on_device(device):
+        device = first.get_device()
+        if device >= 0 and device != torch.cuda.current_device():
+            with torch.cuda.device(device):  # Triton launches on the current GPU, whichever one holds the tensors
                 self(*args)
             return
         key = (self, device, _signature(args))
@@ -95,9 +96,11 @@ def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """All that Triton specialises on, and more: a tensor's dtype and alignment, and a scalar's exact value."""
     return tuple(
         [
-            (arg.dtype, arg.data_ptr() & 15)
-            if isinstance(arg, Tensor)
-            else (_signature(arg) if type(arg) is tuple else arg)
+            arg
+            if type(arg) in _SCALARS
+            else _signature(arg)
+            if type(arg) is tuple
+            else (arg.dtype, arg.data_ptr() & 15)
             for arg in args
         ]
     )

@@ -17,7 +17,7 @@ def columns(piece: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
 def load_rows(table: tl.tensor, row: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tuple:
     """These rows of a [rows, WIDTH] table, as fp32 pieces of [len(row), PIECE]. Zero where not live."""
     start = table + row.to(tl.int64)[:, None] * WIDTH
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range((WIDTH + PIECE - 1) // PIECE):
         column = columns(i, PIECE)
         pieces += (tl.load(start + column, live[:, None] & (column < WIDTH), other=0.0).to(tl.float32),)
@@ -27,7 +27,7 @@ def load_rows(table: tl.tensor, row: tl.tensor, live: tl.tensor, WIDTH: tl.const
 @triton.jit
 def load_vector(vector: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tuple:
     """[WIDTH] as fp32 pieces of [1, PIECE]."""
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range((WIDTH + PIECE - 1) // PIECE):
         column = columns(i, PIECE)
         pieces += (tl.load(vector + column, column < WIDTH, other=0.0).to(tl.float32),)

@@ -1,0 +1,102 @@
+"""What the launch tests run in the compiling process."""
+
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.runtime.cache import FileCacheManager
+
+import gpt1
+import gpt1_kernels
+from bench.ledger import counting
+from bench.standin import stand_in
+from gpt1_kernels.runtime import choices
+
+
+def variants_over_lengths(lengths):
+    """For each kernel, how many compiled variants a model needs for all these lengths."""
+    variants = {}
+    with stand_in("h100") as driver, counting(driver) as ledger:
+        model = gpt1.GPT(gpt1.Config(n_layer=1))
+        for length in lengths:
+            ids = torch.zeros(1, length, dtype=torch.int64)
+            with torch.autocast("cpu", torch.bfloat16):
+                model(ids, labels=ids).loss.backward()
+    for name, entry in ledger.entries.items():
+        if entry.last:
+            variants[name.split()[0]] = variants.get(name.split()[0], 0) + 1
+    return variants
+
+
+def repeated_launches():
+    """(variant, grid, arguments) of three launches: a first, the same again, and one on a misaligned tensor."""
+    x, launches = torch.empty(8 * 64 + 1, dtype=torch.bfloat16), []
+    with stand_in("h100") as driver:
+        driver.on_launch = launches.append
+        for start in (0, 0, 1):
+            gpt1_kernels.bias_gelu(x[start : start + 512].view(8, 64), None)
+    return [
+        (launch.metadata.hash, launch.grid, [a for a in launch.arguments.values() if not isinstance(a, torch.Tensor)])
+        for launch in launches
+    ]
+
+
+def tuning_story():
+    """The second candidate is made the fastest. Returns (timings taken, ROWS launched) at each stage."""
+    story, timings, launches = {}, [], []
+
+    def benchmark(launch, quantiles, **_):
+        launch()
+        timings.append(1 / (1 + len(timings)))
+        return timings[-1:] * len(quantiles)
+
+    def run(stage, rows):
+        timings.clear()
+        gpt1_kernels.bias_gelu(torch.empty(rows, 512, dtype=torch.bfloat16), None)
+        story[stage] = len(timings), launches[-1].arguments["ROWS"]
+
+    def forget():
+        choices.chosen.clear()
+        choices.plans.clear()
+
+    with tempfile.TemporaryDirectory() as folder, stand_in("h100") as driver:
+
+        def cache(key):
+            with triton.knobs.cache.scope():
+                triton.knobs.cache.dir = folder
+                return FileCacheManager("choices")
+
+        driver.get_benchmarker, driver.on_launch = lambda: benchmark, launches.append
+        with mock.patch("gpt1_kernels.runtime.tuning.get_cache_manager", cache):
+            run("small", 8)
+            run("large", 8192)
+            run("new length", 9000)
+            saved = gpt1_kernels.tuning_choices()
+            forget()
+            run("new process", 8192)
+            gpt1_kernels.restore_tuning({variant: config | {"ROWS": 8} for variant, config in saved.items()})
+            run("restored", 8192)
+            forget()
+            cache("").put("{", "gpt1-choice.json", binary=False)
+            run("damaged cache", 8192)
+    return story
+
+
+def buffers_written_while_tuning():
+    """For each launch of the in-place loss kernel, whether it was given the real logits."""
+    from gpt1_kernels.cross_entropy.kernel import score_rows
+
+    logits, launches = torch.empty(64, 40_512, dtype=torch.bfloat16), []
+    with stand_in("h100", try_all=True) as driver:
+        driver.on_launch = launches.append
+        score_rows(logits, torch.zeros(64, dtype=torch.int64), torch.ones(64), torch.empty(64), 40_478, 0.0)
+    return [launch.arguments["logits"] is logits for launch in launches]
+
+
+def counts_of_planted_costs():
+    with stand_in("h100") as driver, counting(driver) as ledger:
+        x = torch.ones(1000)
+        (x + x).sum().item()
+        x.tolist()
+    return ledger.host_reads, ledger.entries["aten.add"].bytes, ledger.peak

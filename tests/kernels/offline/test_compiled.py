@@ -1,0 +1,90 @@
+"""The step compiled for each GPU through a stand-in driver: it fits, does not spill, and keeps its counts."""
+
+import itertools
+
+import pytest
+
+from bench.cost import DTYPES, MASKS, step_cost
+from bench.standin import CARDS
+
+TENSOR_CORES = {"h100": "HGMMA", "b200": "UTCHMMA"}
+MEMORY_BOUND = ("gelu", "layer_norm", "cross_entropy", "embedding_forward", "embedding_dropout")
+
+
+def triton_kernels(report, *prefixes):
+    kernels = {
+        name: row for name, row in report["kernels"].items() if name.startswith(prefixes or "") and "warps" in row
+    }
+    assert kernels
+    return kernels
+
+
+def assert_no_spills(report):
+    assert not {name: row["spill_bytes"] for name, row in triton_kernels(report).items() if row.get("spill_bytes")}
+
+
+def test_the_counts_of_the_papers_step(compiler):
+    report = compiler(step_cost, "h100")
+    assert report["host_reads"] == report["device_queries"] == 0
+    assert 25 < report["other_gb"] <= 30.5
+    assert 10 < report["peak_gb"] <= 11.2
+    assert 300 < report["launches"] <= 350
+    assert 30 < report["attention_per_score"] <= 39
+    for name, row in triton_kernels(report, *MEMORY_BOUND).items():
+        assert row["per_byte"] <= 5, name
+
+
+def test_checkpointing_fits_the_step_in_4_gb(compiler):
+    assert 1 < compiler(step_cost, "h100", checkpointing=True)["peak_gb"] < 4
+
+
+@pytest.mark.parametrize("gpu", CARDS)
+def test_each_gpu(compiler, gpu):
+    report = compiler(step_cost, gpu, n_layer=2)
+    assert len(triton_kernels(report, "attention")) == 3
+    if CARDS[gpu].backend != "cuda":
+        return
+    assert_no_spills(report)
+    for name, row in triton_kernels(report, "attention").items():
+        assert row["tensor_core"] == TENSOR_CORES.get(gpu, "HMMA") and row["pipelined"], name
+    for name, row in triton_kernels(report, "attention", *MEMORY_BOUND).items():
+        assert row["wide_share"] >= 0.85, name
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": "fp16"}, {"dtype": "fp32"}, {"dropout": 0.0}, {"mask": "padding", "length": 500}, {"mask": "documents"}],
+    ids=str,
+)
+def test_each_dtype_and_mask_on_h100(compiler, options):
+    report = compiler(step_cost, "h100", n_layer=1, **options)
+    assert report["host_reads"] == 0
+    if options.get("dtype") != "fp32":
+        assert_no_spills(report)
+
+
+def test_a_batch_past_the_limit_of_a_grids_second_axis(compiler):
+    report = compiler(step_cost, "h100", n_layer=1, batch=5462, length=64)  # 65,544 heads in all
+    assert len(triton_kernels(report, "attention")) == 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("gpu", CARDS)
+@pytest.mark.parametrize("dropout", [0.1, 0.0])
+def test_every_candidate(compiler, gpu, dropout):
+    assert_no_spills(compiler(step_cost, gpu, n_layer=2, dropout=dropout, all_candidates=True))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("gpu", "dtype", "mask"), list(itertools.product(CARDS, DTYPES, MASKS[:2])))
+def test_every_dtype_and_mask(compiler, gpu, dtype, mask):
+    report = compiler(step_cost, gpu, n_layer=1, dtype=dtype, mask=mask, length=512 if mask == "none" else 500)
+    assert report["host_reads"] == 0
+    if dtype != "fp32":
+        assert_no_spills(report)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("gpu", "head_size"), list(itertools.product(["a100", "rtx4090", "h100"], [16, 48, 128])))
+def test_other_head_sizes(compiler, gpu, head_size):
+    assert_no_spills(compiler(step_cost, gpu, n_layer=1, n_head=768 // head_size))

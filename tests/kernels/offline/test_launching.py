@@ -1,0 +1,40 @@
+"""The GPU's launch path and the tuner, through a stand-in driver."""
+
+import pytest
+
+from tests.kernels.offline import scenarios
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[1, 2, 16, 17, 64, 65, 511, 512], pytest.param(range(1, 513), marks=pytest.mark.exhaustive)],
+    ids=["some", "all"],
+)
+def test_lengths_share_a_handful_of_variants(compiler, lengths):
+    variants = compiler(scenarios.variants_over_lengths, lengths)
+    assert len(variants) == 14 and max(variants.values()) == 2
+
+
+def test_a_repeated_launch_is_the_same_launch_unless_the_alignment_changed(compiler):
+    first, again, misaligned = compiler(scenarios.repeated_launches)
+    assert first == again
+    assert misaligned[0] != first[0]
+
+
+def test_tuning_happens_once_and_is_kept(compiler):
+    assert compiler(scenarios.tuning_story) == {
+        "small": (0, 8),
+        "large": (2, 4),
+        "new length": (0, 4),
+        "new process": (0, 4),
+        "restored": (0, 8),
+        "damaged cache": (2, 4),
+    }
+
+
+def test_tuning_never_repeats_a_write_in_place(compiler):
+    assert compiler(scenarios.buffers_written_while_tuning) == [False, False, True]
+
+
+def test_the_ledger_counts_what_it_is_shown(compiler):
+    assert compiler(scenarios.counts_of_planted_costs) == (2, 12_000, 8_004)

@@ -1,0 +1,98 @@
+"""Inputs for each op, the accuracy rule as an assertion, and the masks that the kernels draw."""
+
+import pytest
+import torch
+from einops import rearrange
+
+import gpt1_kernels
+from gpt1_kernels import reference
+from gpt1_kernels.accuracy import compare
+from gpt1_kernels.dropout.seed import KEEP_ALL, draw_seed, keep_rate
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+OPS = ["causal_attention", "bias_gelu", "residual_layer_norm", "linear_cross_entropy", "embedding"]
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
+each_op = pytest.mark.parametrize("op", OPS)
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
+
+
+def normal(*shape):
+    return torch.randn(shape).to(DEVICE)
+
+
+def ids_below(limit, *shape):
+    return torch.randint(limit, shape).to(DEVICE)
+
+
+def inputs_for(op, batch=2, length=9, width=32, vocab=50):
+    if op == "causal_attention":
+        return {"qkv": normal(batch, length, 3, 2, width // 2)}
+    if op == "bias_gelu":
+        return {"x": 2 * normal(batch, length, width), "bias": normal(width)}
+    if op == "residual_layer_norm":
+        rows = {name: normal(batch, length, width) for name in ("x", "residual")}
+        return rows | {name: normal(width) for name in ("weight", "bias", "x_bias")}
+    if op == "linear_cross_entropy":
+        hidden, weight = normal(batch * length, width), 2 * normal(vocab, width) / width**0.5
+        return {"hidden": hidden, "weight": weight, "labels": ids_below(vocab, batch * length)}
+    return {
+        "ids": ids_below(vocab, batch, length),
+        "tokens": normal(vocab, width),
+        "positions": normal(length + 3, width),
+    }
+
+
+def as_leaves(inputs):
+    return {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in inputs.items()}
+
+
+def assert_ok(errors):
+    assert not [f"{error.name}: {error.fused:.2e} is over {error.limit:.2e}" for error in errors if not error.ok]
+
+
+def assert_accurate(op, inputs, dtype=torch.float32, **options):
+    assert_ok(compare(getattr(gpt1_kernels, op), getattr(reference, op), inputs, dtype, **options))
+
+
+def assert_accurate_with_dropout(op, inputs, dtype, p, mask, **options):
+    """`mask` is the one that follows `torch.manual_seed(1)`."""
+
+    def fused(**arguments):
+        torch.manual_seed(1)
+        return getattr(gpt1_kernels, op)(**arguments, dropout_p=p)
+
+    def plain(**arguments):
+        return getattr(reference, op)(**arguments, dropout_mask=mask)
+
+    assert_ok(compare(fused, plain, inputs, dtype, **options))
+
+
+def _bits(p, site, rows, width, seed):
+    """[rows, width, 32] factors: 0, or 1 over the keep probability."""
+    from gpt1_kernels.dropout.kernel import draw_words
+
+    torch.manual_seed(seed)
+    keep = keep_rate(p)
+    words = draw_words(draw_seed(DEVICE, keep), site, rows, width, keep)
+    return (words[..., None] >> torch.arange(32, device=DEVICE) & 1).double() * (KEEP_ALL / keep if keep else 0)
+
+
+def row_mask(shape, p, site=0, seed=1):
+    """The mask of LayerNorm and the embedding."""
+    from gpt1_kernels.runtime.rows import piece_width
+
+    bits = _bits(p, site, torch.Size(shape[:-1]).numel(), piece_width(shape[-1]) // 8, seed)
+    return rearrange(bits, "row word (piece j) -> row (piece word j)", j=8)[:, : shape[-1]].reshape(shape)
+
+
+def attention_mask(batch, length, heads, dtype, p, site=0, seed=1):
+    """[B, H, query, key]. Tiles above the diagonal are never drawn, and are zero here."""
+    block = 32 if dtype == torch.float32 else 64
+    tiles = -(-length // block)
+    i, j = torch.tril_indices(tiles, tiles, device=DEVICE)
+    bits = _bits(p, site, batch * heads * len(i), 2 * block, seed)[..., : block // 2]
+    mask = bits.new_zeros(batch, heads, tiles, tiles, block, block)
+    order = "(b h tile) (w r t) (n a e) -> b h tile (w a r) (n t e)"
+    mask[:, :, i, j] = rearrange(bits, order, b=batch, h=heads, r=8, t=4, a=2, e=2)
+    return rearrange(mask, "b h i j query key -> b h (i query) (j key)")[..., :length, :length]

@@ -1,0 +1,100 @@
+"""The launchers as custom ops, and the model under `torch.compile`."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import gpt1
+import gpt1_kernels
+from tests.kernels.support import DEVICE, as_leaves, ids_below, inputs_for
+
+pytestmark = pytest.mark.unchecked
+
+
+@pytest.fixture(autouse=True)
+def _forget_graphs():
+    yield
+    torch.compiler.reset()
+
+
+def tiny_model(dropout):
+    rates = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), dropout)
+    return gpt1.GPT(gpt1.Config(vocab_size=30, n_embd=16, n_layer=2, n_head=1, **rates)).to(DEVICE)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "gpt1":
+            self.calls[func] = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        return func(*args, **kwargs or {})
+
+
+def run_everything():
+    for op in ("causal_attention", "bias_gelu", "residual_layer_norm"):
+        getattr(gpt1_kernels, op)(**as_leaves(inputs_for(op, 1, 3))).sum().backward()
+    ids = ids_below(30, 1, 3)
+    tiny_model(0.5)(ids, labels=ids).loss.backward()
+
+
+def test_eager_calls_go_round_the_custom_ops():
+    with Recorder() as recorder:
+        run_everything()
+    assert not recorder.calls
+
+
+def test_every_custom_op_passes_opcheck(monkeypatch):
+    with monkeypatch.context() as patch, Recorder() as recorder:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        run_everything()
+    assert len(recorder.calls) == 11
+    for op, args in recorder.calls.items():
+        torch.library.opcheck(op, args)
+
+
+def step(model, call, ids, **masks):
+    model.zero_grad()
+    torch.manual_seed(3)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        loss = call(ids, labels=ids, **masks).loss
+    loss.backward()
+    return loss, [parameter.grad for parameter in model.parameters()]
+
+
+def test_the_model_compiles_as_one_graph_for_any_length():
+    model = tiny_model(0.2)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for length in (5, 7, 9):
+        ids = ids_below(30, 2, length)
+        with torch.compiler.set_stance("fail_on_recompile" if length == 9 else "default"):
+            actual = step(model, compiled, ids, attention_mask=ids > 3)
+        torch.testing.assert_close(actual, step(model, model, ids, attention_mask=ids > 3))
+
+
+def test_the_single_ops_compile_as_one_graph():
+    def chain(qkv, vector, head, labels):
+        x = gpt1_kernels.causal_attention(qkv, dropout_p=0.1).flatten(2)
+        x = gpt1_kernels.residual_layer_norm(gpt1_kernels.bias_gelu(x, vector), x, vector + 1, vector * 2)
+        return gpt1_kernels.linear_cross_entropy(x[0], head, labels, reduction="none").sum()
+
+    head = inputs_for("linear_cross_entropy", 1, 4)
+    leaves = [
+        x.requires_grad_() for x in (inputs_for("causal_attention", 1, 4)["qkv"], head["hidden"][0], head["weight"])
+    ]
+    results = []
+    for call in (chain, torch.compile(chain, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(3)
+        results.append(torch.autograd.grad(call(*leaves, head["labels"]), leaves))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "where", [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.exhaustive)]
+)
+def test_the_model_compiles_with_inductor(where):
+    model, ids = tiny_model(0.0), ids_below(30, 2, 8)
+    torch.testing.assert_close(step(model, torch.compile(model, fullgraph=True), ids), step(model, model, ids))
