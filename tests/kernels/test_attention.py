@@ -59,6 +59,7 @@ def test_packed_documents_with_padding(backend, dtype):
     assert_accurate("causal_attention", inputs, dtype)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN")
 def test_tiles_of_other_documents_are_never_read():
     qkv = normal(1, 192, 3, 1, 16).bfloat16()
     qkv[:, :64] = qkv[:, 128:] = torch.nan

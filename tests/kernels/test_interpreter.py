@@ -22,6 +22,7 @@ def combine(a, b, out, DOT: tl.constexpr):
     tl.store(out + offset, tl.dot(left, right) if DOT else left + right)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("other", [torch.float32, torch.float16])
 def test_casts_round_as_pytorch_does(other):
     every_bf16 = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)

@@ -133,11 +133,9 @@ def forward(x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
 
 def backward(grad: Tensor, x: Tensor, bias: Tensor | None, exact: bool, sum_bias: bool) -> tuple[Tensor, Tensor | None]:
     """The gradient of `x`, and partial sums of the bias's."""
-    grad_x, width = torch.empty_like(x), int(x.shape[-1])
-    # Four programs a multiprocessor, all resident at once.
-    groups = max(4 * devices.hardware(x.device).multiprocessors // ((width + 511) // 512), 1)
+    grad_x, width = torch.empty_like(x), x.shape[-1]
     rows = x.numel() // width
-    groups = min(groups, (rows + 63) // 64)
+    groups = devices.resident_programs(x, (rows + 63) // 64, each=4, strips=(width + 511) // 512)
     partial = x.new_empty(groups, width, dtype=torch.float32) if sum_bias else None
     gelu_backward_kernel(grad, x, bias, grad_x, partial, rows, groups, width, exact)
     return grad_x, partial

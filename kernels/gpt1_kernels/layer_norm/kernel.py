@@ -180,9 +180,9 @@ def layer_norm_backward_kernel(
     _store_partial(bias_partial, bias_sums, WIDTH)
 
 
-def _programs(x: Tensor, rows: int) -> int:
-    """Two a multiprocessor: their registers allow no more, and more would not all be resident at once."""
-    return min(2 * devices.hardware(x.device).multiprocessors, (rows + 15) // 16)
+def _programs(x: Tensor, rows: int, each: int) -> int:
+    """`each` is how many programs the registers of one multiprocessor hold."""
+    return devices.resident_programs(x, (rows + 15) // 16, each)
 
 
 def forward(
@@ -208,7 +208,7 @@ def forward(
         inverse_std = x.new_empty(rows, dtype=torch.float32)
     layer_norm_forward_kernel(
         *(x, x_bias, *residual, weight, bias, out, normalised, inverse_std, dropout.seed, dropout.site),
-        *(rows, _programs(x, rows), eps, dropout.keep, width, piece_width(width)),
+        *(rows, _programs(x, rows, each=3), eps, dropout.keep, width, piece_width(width)),
     )
     return out, normalised, inverse_std
 
@@ -229,7 +229,7 @@ def backward(
     """
     width = grad.shape[-1]
     rows = grad.numel() // width
-    programs = _programs(grad, rows)
+    programs = _programs(grad, rows, each=2)
     grad_residual = torch.empty_like(grad, dtype=residual_dtype)
     grad_x = None if dropout.seed is None and x_dtype == residual_dtype else torch.empty_like(grad, dtype=x_dtype)
     partials = [inverse_std.new_empty(programs, width) if wanted else None for wanted in sums]

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
 from gpt1_kernels.runtime.backend import interpreting
+from gpt1_kernels.runtime.compiling import is_fake
 
 
 class Hardware(NamedTuple):
@@ -45,3 +47,10 @@ def _family(backend: str, arch: int) -> str:
         return "amd"
     # The rest are the RTX cards and their kin: mma.sync, and 99 KB of shared memory.
     return "ampere" if arch == 80 else {9: "hopper", 10: "blackwell", 11: "blackwell"}.get(arch // 10, "rtx")
+
+
+def resident_programs(x: Tensor, wanted: int, each: int, strips: int = 1) -> int:
+    """How many programs a strip gets if `each` fit on a multiprocessor, so that a looping kernel runs as one wave."""
+    if is_fake(x):
+        return 1  # sizes only scratch buffers, and comparing a symbolic `wanted` would make Dynamo guard on it
+    return min(wanted, max(each * hardware(x.device).multiprocessors // strips, 1))
