@@ -36,7 +36,7 @@ class Kernel:
     def __call__(self, *args: Any) -> None:
         first = args[0][0] if type(args[0]) is tuple else args[0]
         if is_fake(first):
-            return None
+            return
         device = first.get_device()
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):  # Triton launches on the current GPU, whichever one holds the tensors
@@ -46,7 +46,7 @@ class Kernel:
         if plan := plans.get(key):
             run, constants = plan
             run(*args, *constants)
-            return None
+            return
         if len(plans) >= _MAX_PLANS:
             plans.clear()
         plans[key] = self._first_launch(args, first)
