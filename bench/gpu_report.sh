@@ -50,9 +50,9 @@ run() {
     local name=$1 part=$parts/$count began=$SECONDS result="not run: out of time" summary='' status
     shift
     if ((ends - began >= 2)); then
-        timeout --signal=INT --kill-after=5 $((ends - began)) "$@" >"$part.log" 2>&1 </dev/null &
+        timeout --signal=INT --kill-after=10 $((ends - began)) "$@" >"$part.log" 2>&1 </dev/null &
         trap 'kill -INT $! 2>/dev/null; wait; exit' TERM  # timeout leaves our process group, and so misses its signals
-        wait $!
+        wait $! 2>/dev/null
         status=$?
         case $status in
             0) result=ok ;;
