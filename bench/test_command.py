@@ -18,7 +18,6 @@ from bench.measure import clock
 from bench.test_step import training_step
 from bench.workload import workloads
 from gpt1.cli import app
-from gpt1.cli.pretrain import python_manual
 from gpt1.training.presets import PRESETS
 from gpt1_kernels.check.cases import zipf_ids
 
@@ -35,14 +34,17 @@ def test_command(benchmark, pytestconfig, tmp_path):
     benchmark.extra_info.update(name=f"{steps} bare steps", tokens=steps * workload.tokens)
 
     gpt1.GPT(config).save_pretrained(tmp_path / "model")
-    gpt1.Tokenizer.train(python_manual().texts(), min(config.vocab_size, 4096)).save_pretrained(tmp_path / "model")
+    text = " ".join(f"w{n}" for n in zipf_ids((100_000,), config.vocab_size, torch.default_generator).tolist())
+    (tmp_path / "text.txt").write_text(text)
+    gpt1.Tokenizer.train(text, min(config.vocab_size, 4096)).save_pretrained(tmp_path / "model")
     ids = zipf_ids((workload.batch, workload.context), config.vocab_size, torch.default_generator).to(device)
     rates, bare = [], []
 
     def run_command():
         flags = {"model": tmp_path / "model", "out": tmp_path / "run", "steps": warm_up + steps, "held-out": 0}
         flags |= {"batch-size": workload.batch, "micro-batch-size": workload.batch}
-        app(["pretrain", *(f"--{name}={value}" for name, value in flags.items())], standalone_mode=False)
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        app(["pretrain", str(tmp_path / "text.txt"), *words], standalone_mode=False)
         lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
         rates.append(harmonic_mean([json.loads(line)["tokens_per_sec"] for line in lines[warm_up:]]))
         shutil.rmtree(tmp_path / "run")
@@ -67,6 +69,5 @@ def test_command(benchmark, pytestconfig, tmp_path):
         pairs = zip(rates, benchmark.stats.stats.data, strict=True)
         shares = [rate * seconds / (steps * workload.tokens) for rate, seconds in pairs]
         benchmark.extra_info["the command"] = (
-            f"{median(rates):,.0f} tokens/sec, {median(shares):.1%} of the bare step's "
-            f"({min(shares):.1%} to {max(shares):.1%} by round)"
+            f"{median(shares):.1%} of the bare step's tokens/sec ({min(shares):.1%} to {max(shares):.1%} by round)"
         )

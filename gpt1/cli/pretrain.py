@@ -10,7 +10,7 @@ from gpt1.training.corpus import Corpus
 from gpt1.training.loop import Options, open_run
 from gpt1.training.monitor import METRICS
 
-_DEMO_STEPS = 300
+_DEMO_STEPS = 900
 
 
 def _panel(title: str) -> Any:
@@ -66,6 +66,11 @@ def pretrain(
     """Train a language model on text. The same command again resumes it. The preset supplies what is not given."""
     if not text and steps is None and epochs is None:
         steps = _DEMO_STEPS
+    if not (text or preset or model):
+        # A post-norm model spends its first updates on word frequencies alone, and fewer of them if its embeddings
+        # start out larger. So the demo spends its two minutes on many small updates.
+        batch_size, context = 8 if batch_size is None else batch_size, 64 if context is None else context
+        initializer_range = 0.07 if initializer_range is None else initializer_range
     plan = pretraining.Plan(
         preset,
         model,

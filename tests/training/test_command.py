@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import gpt1
+from gpt1.cli.pretrain import python_manual
 from gpt1.training.corpus import Corpus, token_file
 from tests.training.support import assert_same_run, child_environment, command, metrics, pretrain, pretrain_words
 
@@ -44,6 +45,16 @@ def test_with_no_text_it_learns_pythons_manual(tmp_path, capsys):
     before, after = losses_printed(out)
     assert after < before - 0.3
     assert "Backend: torch" in out and re.search(r"Sample: the\S* \S+", out)
+
+
+@pytest.mark.exhaustive
+def test_the_demo_learns_more_than_word_frequencies(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert command("pretrain") == 0
+    _, after = losses_printed(capsys.readouterr().out)
+    ids = token_file(python_manual(), gpt1.Tokenizer.from_pretrained("runs/pretrain"), "runs/pretrain").ids
+    unigram = torch.distributions.Categorical(torch.tensor(ids.tolist()).bincount().double()).entropy()
+    assert after < unigram - 1
 
 
 def test_a_finished_run_only_restores_its_files(tmp_path, text, finished, capsys):

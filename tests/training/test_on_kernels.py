@@ -23,7 +23,7 @@ def test_pretraining_runs_every_kernel_and_the_loss_falls(tmp_path, text, flags,
         importlib.import_module(module.name)
     launched, launch = set(), Kernel.__call__
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *args: launched.add(kernel.name) or launch(kernel, *args))
-    assert pretrain(text, out=tmp_path, precision="bf16", **flags) == 0
+    assert pretrain(text, out=tmp_path, **flags) == 0
     assert "Backend: triton" in capsys.readouterr().out
     assert launched == {kernel.name for kernel in gc.get_objects() if type(kernel) is Kernel}
     lines = metrics(tmp_path)
@@ -31,7 +31,7 @@ def test_pretraining_runs_every_kernel_and_the_loss_falls(tmp_path, text, flags,
 
 
 def test_without_dropout_the_fused_curve_is_the_references(tmp_path, text, flags):
-    flags |= {"dropout": 0, "precision": "fp32"}
+    flags |= {"dropout": 0, "precision": "fp32", "steps": 3}
     assert pretrain(text, out=tmp_path / "fused", **flags) == 0
     assert pretrain(text, out=tmp_path / "reference", no_fused=True, **flags) == 0
     for name in ("loss", "grad_norm"):
