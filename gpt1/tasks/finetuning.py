@@ -58,7 +58,7 @@ def finetune(
     for examples in scored.values():  # a choice that does not fit should stop the run now, not after an epoch
         predictor.encode(examples)
 
-    with open_run(out, device) as run:
+    with open_run(os.fspath(out), device) as run:
         _claim(run, dataclasses.asdict(chosen) | dataclasses.asdict(recipe) | _identity(predictor, splits, preset))
         predictor.origin = {"trained_on": splits.trained_on, "settings": run.settings}
         _announce(run, splits, encoded, predictor.context)

@@ -35,7 +35,7 @@ def settle_labels(task: Task, examples: Sequence[Example]) -> tuple[Task, list[E
             find = _choice_names if task.choices else _class_names
             task = dataclasses.replace(task, labels=find(task, examples, cells))
         values = _names(task, examples, cells)
-    return task, [example._replace(label=value) for example, value in zip(examples, values, strict=True)]
+    return task, [example._replace(label=values[index]) for index, example in enumerate(examples)]
 
 
 def _key(label: str) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 
@@ -80,7 +81,7 @@ def _figures(task: Task, pairs: list[tuple[Example, Prediction]], name: str) -> 
     truth, predicted = [example.label for example, _ in pairs], [prediction.label for _, prediction in pairs]
     figures: dict[str, float] = {"examples": len(pairs), "cut": sum(prediction.cut for _, prediction in pairs)}
     if task.regression:
-        figures |= regression_scores(truth, predicted)
+        figures |= regression_scores(np.array(truth), np.array(predicted))
     else:
         place: dict[object, int] = {label: index for index, label in enumerate(task.labels)}
         found = class_scores([place[label] for label in truth], [place[label] for label in predicted], len(place))

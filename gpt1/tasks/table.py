@@ -151,7 +151,7 @@ def _quotes_are_syntax(lines: list[str], ragged: bool) -> bool:
 
 
 def _split(path: Path, lines: list[str], start: int, separator: str, verbatim: bool) -> Iterator[tuple[int, list[str]]]:
-    quoting = csv.QUOTE_NONE if verbatim else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if verbatim else csv.QUOTE_MINIMAL
     reader = csv.reader(lines[start:], delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
     line, spanning = start + 1, []
     try:

@@ -65,7 +65,7 @@ def encode(
 def tokenize(examples: Sequence[Example], tokenizer: Tokenizer) -> dict[str, Tokens]:
     """Each distinct text once: an article serves several questions, and a premise several hypotheses."""
     texts = list(dict.fromkeys(text for example in examples for text in (*example.texts, *example.choices)))
-    tokens = {}
+    tokens: dict[str, Tokens] = {}
     for begin in range(0, len(texts), _TEXTS_AT_ONCE):
         some = texts[begin : begin + _TEXTS_AT_ONCE]
         tokens.update(zip(some, (np.array(ids, np.int32) for ids in tokenizer.encode_batch(some)), strict=True))

@@ -137,6 +137,7 @@ def test_a_resumed_run_ends_as_one_left_alone(stop, finetune, tmp_path, monkeypa
     assert torch.equal(weights(tmp_path / "out"), weights(tmp_path / "alone"))
 
 
+@pytest.mark.exhaustive
 def test_two_processes_under_torchrun_equal_one(pretrained, tmp_path):
     """The last batch has one example, so one process has none of its own."""
     rows = [{"text": one.texts[0], "label": one.label} for one in examples("classification", 26)]
