@@ -1,6 +1,7 @@
 """Generation over a preallocated key/value cache."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpt1.inputs import Inputs, read_inputs
 from gpt1.plain import is_hooked
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 
 Step = Callable[[Tensor], Tensor]
 _FEWEST_STEPS_TO_CAPTURE = 8  # a capture costs a few plain steps
+_IDLE_STREAMS: dict[torch.device, list[torch.cuda.Stream]] = {}
+# Not cuDNN's, which builds a plan for each new shape, and so for each prompt.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class KVCache:
@@ -100,7 +105,7 @@ def stream(
     training = [module for module in model.modules() if module.training]
 
     def forward(ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        with torch.no_grad(), _evaluating(training):
+        with torch.no_grad(), _evaluating(training), sdpa_kernel(_ATTENTION):
             return model(ids, mask, cache=cache, logits_to_keep=1).logits[:, 0]
 
     def choose(logits: Tensor) -> Tensor:
@@ -202,9 +207,32 @@ def _graphed(step: Step) -> Step:
                 return buffers[1]
             logits = step(ids)
             buffers.append(ids.clone())
-            # The default capture stream belongs to whichever device captured first.
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            stream = _borrow_stream(ids.device, graph)
+            with _no_cached_casts(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 buffers.append(step(buffers[0]))
             return logits
 
     return replay
+
+
+def _borrow_stream(device: torch.device, graph: torch.cuda.CUDAGraph) -> torch.cuda.Stream:
+    """A stream that is this graph's alone while it lives, and is then used again.
+
+    A dying graph frees its stream's cuBLAS workspace. PyTorch deals new streams from a pool of 32, so one for each call
+    would come round to a stream that another graph, such as a training step's, still relies on.
+    """
+    idle = _IDLE_STREAMS.setdefault(device, [])
+    stream = idle.pop() if idle else torch.cuda.Stream()
+    weakref.finalize(graph, idle.append, stream)
+    return stream
+
+
+@contextmanager
+def _no_cached_casts() -> Iterator[None]:
+    """Autocast frees its copies of the weights when its block ends, and the graph may be replayed after that."""
+    enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(enabled)

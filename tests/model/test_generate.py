@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpt1.generate import KVCache, _graphed, sampling_weights
+from gpt1.generate import KVCache, _borrow_stream, _graphed, sampling_weights
 from tests.model.support import VOCAB, assert_agrees, padded_batch, tiny_gpt, tokens
 
 
@@ -237,3 +237,12 @@ def test_a_cuda_graph_gives_the_same_tokens(settings, model, backend):
     request = {"attention_mask": batch["attention_mask"], "max_new_tokens": 16} | settings
     graphed = model.cuda().generate(batch["input_ids"], **request)
     assert torch.equal(graphed, model.generate(batch["input_ids"], cuda_graph=False, **request))
+
+
+def test_a_capture_stream_is_reused_but_never_shared(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    device, first, second, third = torch.device("meta"), Tape(), Tape(), Tape()
+    stream = _borrow_stream(device, first)
+    assert _borrow_stream(device, second) is not stream
+    del first
+    assert _borrow_stream(device, third) is stream

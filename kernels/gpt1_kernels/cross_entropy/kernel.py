@@ -42,7 +42,8 @@ def _candidates(a: Any) -> dict[str, Any]:
             "num_warps": max(piece // 8 // lanes, 1),
         }
 
-    return {"amd": [config(8192, 5, lanes=64)], "other": [config(8192, 5), config(4096, 1)][: 1 + (a.STRIDE > 4096)]}
+    worth_timing = a.STRIDE > 4096 and a.rows >= 1024  # fewer rows would leave multiprocessors idle
+    return {"amd": [config(8192, 5, lanes=64)], "other": [config(8192, 5)] + [config(4096, 1)] * worth_timing}
 
 
 @kernel(grid=lambda a: (a.rows,), candidates=_candidates, in_place=["logits"])

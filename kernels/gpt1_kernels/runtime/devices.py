@@ -32,7 +32,8 @@ def hardware(device: torch.device) -> Hardware:
     try:
         driver = triton.runtime.driver.active
     except RuntimeError as error:
-        raise RuntimeError("the Triton kernels need a GPU, or TRITON_INTERPRET=1, and Triton found no GPU") from error
+        needs = "a GPU and a C compiler, or TRITON_INTERPRET=1; GPT1_BACKEND=torch does without them"
+        raise RuntimeError(f"the Triton kernels need {needs}. Triton says: {error}") from error
     if driver.get_active_torch_device().type != device.type:
         raise RuntimeError(f"the Triton kernels cannot reach tensors on {device}; move them, or unset GPT1_BACKEND")
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():

@@ -15,7 +15,7 @@ from gpt1_kernels.runtime.compiling import is_fake
 Grid = Callable[[Any], tuple[int, ...]]
 Candidates = Callable[[Any], Mapping[str, Sequence[Config]]]
 
-TUNE_FROM = 1 << 21  # elements; a smaller launch would time only the launch itself
+TUNE_FROM = 1 << 23  # elements; a smaller launch would time latency, and its winner would be kept for all sizes
 _MAX_PLANS = 8192
 _SCALARS = {int, float, bool, str, type(None)}
 

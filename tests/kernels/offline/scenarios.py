@@ -70,16 +70,16 @@ def tuning_story():
         driver.get_benchmarker, driver.on_launch = lambda: benchmark, launches.append
         with mock.patch("gpt1_kernels.runtime.tuning.get_cache_manager", cache):
             run("small", 8)
-            run("large", 8192)
-            run("new length", 9000)
+            run("large", 16_384)
+            run("new length", 17_000)
             saved = gpt1_kernels.tuning_choices()
             forget()
-            run("new process", 8192)
+            run("new process", 16_384)
             gpt1_kernels.restore_tuning({variant: config | {"ROWS": 8} for variant, config in saved.items()})
-            run("restored", 8192)
+            run("restored", 16_384)
             forget()
             cache("").put("{", "gpt1-choice.json", binary=False)
-            run("damaged cache", 8192)
+            run("damaged cache", 16_384)
     return story
 
 
@@ -87,10 +87,10 @@ def buffers_written_while_tuning():
     """For each launch of the in-place loss kernel, whether it was given the real logits."""
     from gpt1_kernels.cross_entropy.kernel import score_rows
 
-    logits, launches = torch.empty(64, 40_512, dtype=torch.bfloat16), []
+    logits, launches = torch.empty(1024, 40_512, dtype=torch.bfloat16), []
     with stand_in("h100", try_all=True) as driver:
         driver.on_launch = launches.append
-        score_rows(logits, torch.zeros(64, dtype=torch.int64), torch.ones(64), torch.empty(64), 40_478, 0.0)
+        score_rows(logits, torch.zeros(1024, dtype=torch.int64), torch.ones(1024), torch.empty(1024), 40_478, 0.0)
     return [launch.arguments["logits"] is logits for launch in launches]
 
 
