@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpt1_kernels.runtime.checks import check_values
+
 IGNORE = -100
 
 
@@ -80,11 +82,7 @@ def _real_positions(mask: Tensor) -> Tensor:
     """Read as truth values, an additive mask (0 and −inf) would silently mean its opposite."""
     real = mask.bool()
     if mask.dtype != torch.bool:
-        valid, rule = mask == real, "it must be 1 at real tokens and 0 at padding"
-        if not mask.is_cpu or torch.compiler.is_compiling():  # naming the value would take a host read
-            torch._assert_async(valid.all(), f"attention_mask holds a bad value; {rule}")
-        elif not valid.all():
-            raise ValueError(f"attention_mask holds {mask[~valid][0].item()}; {rule}")
+        check_values("attention_mask", mask, mask == real, "it must be 1 at real tokens and 0 at padding")
     return real
 
 

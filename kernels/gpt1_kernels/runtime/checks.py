@@ -34,19 +34,23 @@ def check_fraction(name: str, value: float) -> None:
 
 
 def check_ids(name: str, ids: Tensor, limit: int, *, ignore: int | None = None) -> None:
-    """Every id is in [0, limit), or is `ignore`. Naming a bad one takes a host read, so only a CPU does that."""
+    """Every id is in [0, limit), or is `ignore`."""
     if ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{name} has dtype {ids.dtype}; it must be torch.int64 or torch.int32")
     valid = ids == ids.clamp(0, limit - 1)
     if ignore is not None:
         valid |= ids == ignore
-    if torch.compiler.is_compiling():  # the limit may be symbolic, and no exception can be caught
-        torch._assert_async(valid.all(), f"{name} holds an id outside its table")
-        return
-    rule = f"ids must be from 0 to {limit - 1} (the table has {limit} rows)"
+    if torch.compiler.is_compiling():  # the limit may be symbolic
+        check_values(name, ids, valid, "ids must be within their table")
+    else:
+        check_values(name, ids, valid, f"ids must be from 0 to {limit - 1} (the table has {limit} rows)")
+
+
+def check_values(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
+    """Naming a bad value takes a host read, so only a CPU does that. A GPU asserts the rule, without waiting."""
     try:
-        torch._assert_async(valid.all(), f"{name} holds a bad id; {rule}")
+        torch._assert_async(valid.all(), f"{name} holds a bad value; {rule}")
     except RuntimeError:
-        if not ids.is_cpu:
+        if not values.is_cpu:
             raise
-        raise ValueError(f"{name} holds {int(ids[~valid][0])}; {rule}") from None
+        raise ValueError(f"{name} holds {values[~valid][0].item()}; {rule}") from None
