@@ -98,7 +98,7 @@ def _tile(
     inside = dim < SIZE
     if RAGGED:
         inside &= row < length - index * BLOCK
-    return base + tl.cast(index, tl.int64) * (BLOCK * STRIDE) + (row * STRIDE + dim), inside
+    return base + tl.cast(index, tl.int64) * (BLOCK * STRIDE) + row.to(tl.int64) * STRIDE + dim, inside
 
 
 @triton.jit
