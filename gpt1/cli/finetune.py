@@ -38,7 +38,7 @@ def finetune(
     metric: Annotated[str | None, _column("Picks the best epoch: accuracy, f1, matthews, pearson, spearman.")] = None,
     epochs: Annotated[int, _setting("Passes over the training set.")] = Settings.epochs,
     batch_size: Annotated[int, _setting("Examples in an update, over all processes.")] = Settings.batch_size,
-    lr: Annotated[float | None, _setting("The peak rate: 6.25e-5, or from scratch the preset's.")] = None,
+    lr: Annotated[float | None, _setting("The peak rate: 6.25e-5, or a quarter of --preset's.")] = None,
     warmup: Annotated[float | None, _setting("Its share of the updates: 0.002, or from scratch 0.1.")] = None,
     lm_weight: Annotated[float, _setting("λ, on the language-model loss; 0 turns it off.")] = Settings.lm_weight,
     dropout: Annotated[float, _setting("Before the head.")] = Settings.dropout,

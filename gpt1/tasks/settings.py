@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from gpt1.training.recipe import Recipe, check_range
 
 PAPER_LR, PAPER_WARMUP = 6.25e-5, 0.002
-_SCRATCH_WARMUP = 0.1  # post-norm blocks at a rate fit for pretraining need a longer one
+_SCRATCH_SHARE = 0.25  # of a preset's pretraining rate, as the paper's 6.25e-5 is of its 2.5e-4
+_SCRATCH_WARMUP = 0.1  # untrained post-norm blocks need a longer one
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Settings:
 
     epochs: int = 3
     batch_size: int = 32
-    lr: float | None = None  # None for the paper's, or from scratch the preset's
+    lr: float | None = None  # None for the paper's, or from scratch a quarter of the preset's
     warmup: float | None = None  # the share of the updates; None likewise
     lm_weight: float = 0.5
     dropout: float = 0.1  # before the head
@@ -33,8 +34,8 @@ class Settings:
             check_range(name, getattr(self, name), 0, 1)
         self.recipe(1, None)  # checks the rest, before any data is read
 
-    def recipe(self, examples: int, scratch_lr: float | None) -> Recipe:
-        lr, warmup = (PAPER_LR, PAPER_WARMUP) if scratch_lr is None else (scratch_lr, _SCRATCH_WARMUP)
+    def recipe(self, examples: int, preset_lr: float | None) -> Recipe:
+        lr, warmup = (PAPER_LR, PAPER_WARMUP) if preset_lr is None else (preset_lr * _SCRATCH_SHARE, _SCRATCH_WARMUP)
         steps = self.epochs * math.ceil(examples / self.batch_size)
         return Recipe(
             steps,

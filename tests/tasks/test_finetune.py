@@ -40,7 +40,7 @@ def logged(folder, name):
 
 def test_the_defaults_are_the_papers():
     settings = Settings()
-    recipe = settings.recipe(examples=320_000, scratch_lr=None)
+    recipe = settings.recipe(examples=320_000, preset_lr=None)
     assert (settings.batch_size, settings.epochs, settings.lm_weight, settings.dropout) == (32, 3, 0.5, 0.1)
     assert (recipe.steps, recipe.warmup, recipe.lr, recipe.schedule) == (30_000, 60, 6.25e-5, "linear")
     assert (recipe.weight_decay, recipe.clip) == (0.01, 1)
@@ -70,9 +70,9 @@ def test_swapping_a_pair_changes_nothing(kind, finetune, tmp_path):
     assert {prediction.cut for prediction in predictions} == {True, False}
 
 
-def test_from_scratch_at_the_presets_rate(finetune, tmp_path):
+def test_from_scratch_at_a_quarter_of_the_presets_rate(finetune, tmp_path):
     finetune(model=None, preset="tiny", lr=None, epochs=1)
-    assert max(logged(tmp_path / "out", "lr")) == pytest.approx(PRESETS["tiny"].lr)
+    assert max(logged(tmp_path / "out", "lr")) == pytest.approx(PRESETS["tiny"].lr / 4)
     assert len(tasks.load(tmp_path / "out").tokenizer.encode("good cat")) == 2
 
 
