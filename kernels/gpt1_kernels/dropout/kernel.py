@@ -41,8 +41,11 @@ def keep_word(seed: tl.tensor, site: tl.tensor, row: tl.tensor, index: tl.tensor
 @triton.jit
 def row_bits(seed: tl.tensor, site: tl.tensor, row: tl.tensor, KEEP: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
     """The bits for `drop`, [len(row), PIECE]. A thread holds 8 columns of each piece, so one word serves it for all."""
-    word = keep_word(seed, site, row[:, None], tl.arange(0, PIECE // 8)[None, :], KEEP)
-    return tl.reshape(word[:, :, None] >> tl.arange(0, 8).to(tl.uint32)[None, None, :], (row.shape[0], PIECE))
+    bits = keep_word(seed, site, row[:, None], tl.arange(0, PIECE // 8)[None, :], KEEP)
+    # Column j gets word >> j. Interleaving stays within a thread; with a broadcast, 8 threads may each draw the word.
+    for i in tl.static_range(3):
+        bits = tl.interleave(bits, bits >> (4 >> i))
+    return bits
 
 
 @triton.jit
@@ -57,7 +60,7 @@ def boost(keep: int) -> float:
 
 
 def _candidates(_: Any) -> dict[str, Any]:
-    return {"interpreter": [{"WORDS": 8192}], "other": [{"WORDS": 1024, "num_warps": 4}]}
+    return {"interpreter": [{"WORDS": 8192}], "other": [{"WORDS": 512, "num_warps": 4}]}
 
 
 @kernel(grid=lambda a: (triton.cdiv(a.rows * a.WIDTH, a.WORDS),), candidates=_candidates)
@@ -79,7 +82,7 @@ def draw_words_kernel(
 
 
 def draw_words(seed: Tensor, site: int, rows: int, width: int, keep: int) -> Tensor:
-    """`keep_word` for each row and index, as int32 [rows, width]. `width` is a power of two, up to 1,024."""
+    """`keep_word` for each row and index, as int32 [rows, width]. `width` is a power of two, up to 512."""
     words = seed.new_empty(rows, width, dtype=torch.int32)
     draw_words_kernel(words, seed, site, rows, width, keep)
     return words

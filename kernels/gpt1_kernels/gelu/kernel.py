@@ -44,7 +44,9 @@ def _load_input(x: tl.tensor, shift: tl.tensor, offset: tl.tensor, inside: tl.te
 
 
 @triton.jit
-def _load_bias(bias: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _load_bias(bias: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Loaded in the tile's shape, so that it arrives in the tile's layout. A thread's repeats are merged."""
+    column = tl.broadcast_to(column, (ROWS, column.shape[1]))
     return 0.0 if bias is None else tl.load(bias + column, column < WIDTH, other=0.0).to(tl.float32)
 
 
@@ -77,7 +79,7 @@ def gelu_forward_kernel(
     row = tl.program_id(0) // strips * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % strips * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     offset, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
-    values = _load_input(x, _load_bias(bias, tl.broadcast_to(column, (ROWS, COLUMNS)), WIDTH), offset, inside)
+    values = _load_input(x, _load_bias(bias, column, ROWS, WIDTH), offset, inside)
     tl.store(out + offset, values * _gate(values, EXACT), inside)
 
 
@@ -111,7 +113,7 @@ def gelu_backward_kernel(
     """A program walks down a strip of columns, taking every `groups`-th tile, and sums it for the bias."""
     group = tl.program_id(1)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    shift = _load_bias(bias, column, WIDTH)
+    shift = _load_bias(bias, column, ROWS, WIDTH)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in tl.range(group * ROWS, rows, groups * ROWS, num_stages=STAGES):
         row = start + tl.arange(0, ROWS)[:, None]
