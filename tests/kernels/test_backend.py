@@ -98,6 +98,7 @@ def test_a_bad_id_is_named(op, name, value):
 
 
 @each_op
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of PyTorch with CUDA")
 def test_no_stray_cpu_tensor_in_a_forward_pass(op):
     """Fake CUDA tensors refuse to mix with CPU ones, with or without a GPU."""
     inputs = inputs_for(op)
