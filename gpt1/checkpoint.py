@@ -4,26 +4,26 @@ import dataclasses
 import json
 import math
 import os
-import pickle
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from gpt1 import atomic
 from gpt1.config import Config
+from gpt1.hub import SMALL_FILES, resolve
+from gpt1.messages import gist, name_some
+from gpt1.tensor_files import read_json, read_shards, read_tensors, write_tensors
 
 FORMAT = 1
 TABLE, POSITIONS, HEAD = "transformer.tokens_embed.weight", "transformer.positions_embed.weight", "lm_head.weight"
 
-_SMALL_FILES = ("*.json", "*.txt", "*.bpe")
 _RELEASE = "params_shapes.json"
 # The file that marks each format, best first, and the files that hold its weights.
 _FORMATS = {
@@ -44,30 +44,10 @@ _RESPELLINGS = (
 _UNUSED = re.compile(r"transformer\.(h\.\d+\.attn\.bias|position_ids)|(score|multiple_choice_head)\..*")
 
 
-def resolve(folder_or_hub_name: str | os.PathLike[str], files: Sequence[str] = _SMALL_FILES) -> Path:
-    """The folder itself, or a hub model's cached copy with `files` fetched: by default, all but the weights."""
-    name = os.fspath(folder_or_hub_name)
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        atomic.recover(folder)
-        return folder
-    if folder.exists():
-        raise NotADirectoryError(f"{name} is a file; pass the folder that holds it")
-    # A mistyped path should not go to the network.
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or ("/" in name and folder.parent.is_dir()):
-        raise FileNotFoundError(f"{name}: no such folder")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(files)))
-    except Exception as error:  # the client's network errors share no base class
-        raise FileNotFoundError(f"{name} is not a folder, and the hub did not supply it: {_gist(error)}") from error
-
-
 def load(folder_or_hub_name: str | os.PathLike[str], **overrides: Any) -> tuple[Config, dict[str, Tensor]]:
     """The config, and exactly the tensors that it calls for, as they were stored. The tied table appears once."""
     for marker, weights in _FORMATS.items():
-        path = resolve(folder_or_hub_name, (*_SMALL_FILES, weights)) / marker
+        path = resolve(folder_or_hub_name, (*SMALL_FILES, weights)) / marker
         if path.is_file():
             break
     else:
@@ -78,7 +58,7 @@ def load(folder_or_hub_name: str | os.PathLike[str], **overrides: Any) -> tuple[
         settings = _read_settings(config_path) if config_path.exists() else _release_settings(state, overrides)
     else:
         settings = _read_settings(config_path)
-        state = _read_shards(path) if marker.endswith(".json") else _read_tensors(path)
+        state = read_shards(path) if marker.endswith(".json") else read_tensors(path)
     try:
         config = Config(**settings | overrides)
     except ValueError as error:
@@ -106,13 +86,12 @@ def save(folder: str | os.PathLike[str], config: Config, state: Mapping[str, Ten
             "transformers has no exact GELU for GPT-1: it will run these weights on the tanh form", stacklevel=3
         )
     with atomic.write_folder(Path(folder).expanduser()) as staged:
-        config_path, weights_path = staged / "config.json", staged / "model.safetensors"
-        config_path.write_text(json.dumps(settings, indent=2) + "\n")
+        (staged / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         try:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, weights_path, {"format": "pt"})
+            dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
+            write_tensors(staged / "model.safetensors", dense, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write the weights to {folder}: {error}") from error
-        weights_path.chmod(config_path.stat().st_mode)  # safetensors leaves its file readable by the owner alone
 
 
 def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -149,9 +128,9 @@ def _checked(stored: Mapping[str, Tensor], config: Config, source: str) -> dict[
             raise ValueError(f"{source}: {HEAD} differs from {TABLE}; GPT-1 ties them")
     shapes = _shapes(config)
     if missing := [name for name in shapes if name not in state]:
-        raise ValueError(f"{source} lacks {_some(missing)}")
+        raise ValueError(f"{source} lacks {name_some(missing)}")
     if extra := [name for name in state if name not in shapes]:
-        raise ValueError(f"{source} holds {_some(extra)}, which the config has no place for")
+        raise ValueError(f"{source} holds {name_some(extra)}, which the config has no place for")
     for name, shape in shapes.items():
         if state[name].shape != shape:
             raise ValueError(
@@ -163,7 +142,7 @@ def _checked(stored: Mapping[str, Tensor], config: Config, source: str) -> dict[
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    stored = _read_json(path, dict)
+    stored = read_json(path, dict)
     if stored.get("model_type", "openai-gpt") != "openai-gpt":
         raise ValueError(f"{path} describes a {stored['model_type']!r} model; it must be 'openai-gpt'")
     version = stored.get("gpt1_format", FORMAT)
@@ -178,52 +157,9 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _read_shards(index: Path) -> dict[str, Tensor]:
-    weight_map = _read_json(index, dict).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ValueError(f"{index} has no weight_map")
-    shards = sorted(set(map(str, weight_map.values())))
-    return {name: tensor for shard in shards for name, tensor in _read_tensors(index.with_name(shard)).items()}
-
-
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file:  # a missing or forbidden file is reported as that, not as damage
-        if b"git-lfs" in file.read(24):
-            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
-    if path.suffix == ".safetensors":
-        try:
-            return load_file(path)
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {_where_cut(path) or error}") from error
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise ValueError(f"{path} is damaged, or holds objects other than tensors, which are never loaded") from error
-    except Exception as error:  # a cut file fails in whichever layer of the reader meets its end
-        raise ValueError(f"{path} is damaged or cut short: {_gist(error)}") from error
-    if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
-        raise ValueError(f"{path} is not a state dict: it must map names to tensors")
-    return state
-
-
-def _where_cut(path: Path) -> str | None:
-    """Which tensor a short safetensors file ends in. The library refuses such a file without saying."""
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        data_size = path.stat().st_size - 8 - header_size
-        if data_size < 0:
-            return "it ends inside its header"
-        try:
-            header = json.loads(file.read(header_size))
-            ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
-            return f"it is cut short in {min(end for end in ends if end[0] > data_size)[1]}"
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return None
-
-
 def _read_release(path: Path) -> dict[str, Tensor]:
     """The ten `.npy` files are one flat array, cut without regard to where the tensors end."""
-    shapes = _read_json(path, list)
+    shapes = read_json(path, list)
     layers, surplus = divmod(len(shapes) - 2, 12)
     if surplus or layers < 1:
         raise ValueError(f"{path} lists {len(shapes)} arrays; it must list 2, and 12 for each layer")
@@ -232,7 +168,7 @@ def _read_release(path: Path) -> dict[str, Tensor]:
         try:
             parts.append(np.load(part, allow_pickle=False).ravel())
         except (ValueError, EOFError) as error:
-            raise ValueError(f"{part} is damaged or cut short: {_gist(error)}") from error
+            raise ValueError(f"{part} is damaged or cut short: {gist(error)}") from error
     values, state = torch.from_numpy(np.concatenate(parts)), {}
     for name, shape in zip(_shapes(Config(n_layer=layers)), shapes, strict=True):
         if not isinstance(shape, list) or not all(isinstance(length, int) for length in shape):
@@ -258,21 +194,3 @@ def _release_settings(state: dict[str, Tensor], overrides: dict[str, Any]) -> di
         "n_embd": width,
         "n_layer": len(state) // 12,
     }
-
-
-def _read_json(path: Path, kind: type) -> Any:
-    try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, kind):
-        raise ValueError(f"{path} holds a {type(value).__name__}; it must hold a {kind.__name__}")
-    return value
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _gist(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from gpt1 import atomic
-from gpt1.checkpoint import resolve
 from gpt1.heads import TaskModel
+from gpt1.hub import resolve
 from gpt1.model import GPT
 from gpt1.tasks.packing import in_runs, pack
 from gpt1.tasks.task import Example, Prediction, Task

@@ -10,7 +10,7 @@ import numpy as np
 from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 
-from gpt1.checkpoint import resolve
+from gpt1.hub import resolve
 from gpt1.model import GPT
 from gpt1.tasks.catalog import find_task
 from gpt1.tasks.metrics import class_scores, regression_scores

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import torch
 
-from gpt1.checkpoint import resolve
+from gpt1.hub import resolve
 from gpt1.model import GPT
 from gpt1.tasks.predictor import Predictor, read_description, with_head
 from gpt1.tasks.settings import Settings

@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from gpt1 import atomic
-from gpt1.checkpoint import resolve
+from gpt1.hub import resolve
 from gpt1.textfile import open_text
 from gpt1.tokenizer import words
 from gpt1.tokenizer.readable import UNKNOWN, WORD_END, prose

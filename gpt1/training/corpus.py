@@ -13,8 +13,9 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import Progress
 
+from gpt1.messages import name_some
 from gpt1.textfile import open_text
-from gpt1.training.corpus_files import Source, find_files, name_some
+from gpt1.training.corpus_files import Source, find_files
 from gpt1.training.corpus_tokens import TokenFile, token_file
 
 __all__ = ["Corpus", "TokenFile", "token_file"]

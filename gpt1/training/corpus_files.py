@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpt1.messages import name_some
+
 log = logging.getLogger(__name__)
 
 _TEXT_NAME = re.compile(r"[^.]+|.*\.(txt|text|md|rst|jsonl|ndjson)|.*(?<!\.tar)\.gz", re.IGNORECASE)
@@ -36,10 +38,6 @@ def find_files(source: Source, exclude: Source | None = None) -> list[Path]:
         if file.exists() and not file.is_file():
             raise ValueError(f"{file} is a pipe or a device; a corpus is read more than once, so save it to a file")
     return sorted(files, key=lambda file: file.parts)
-
-
-def name_some(paths: list[Path]) -> str:
-    return ", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from gpt1.messages import gist
+
 
 class GraphedStep:
     """Call `step` as usual: the first `warmup` calls run it, which compiles and tunes, and later ones replay a capture.
@@ -73,7 +75,7 @@ class GraphedStep:
                 self._outputs = self._step(*args, **kwargs)
         except RuntimeError as error:
             generator.graphsafe_set_state(random_state)  # a broken capture leaves the generator in capture mode
-            self._give_up(str(error).strip().partition("\n")[0])
+            self._give_up(gist(error))
         else:
             self._graph = graph
 

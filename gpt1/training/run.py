@@ -10,10 +10,10 @@ import torch
 from filelock import FileLock, Timeout
 from rich.console import Console
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from gpt1 import atomic
+from gpt1.tensor_files import write_tensors
 from gpt1.training.world import World, join
 from gpt1_kernels import restore_tuning, tuning_choices
 
@@ -64,10 +64,7 @@ class Run:
         header = {"format": FORMAT, "step": self.step, "settings": self.settings, "state": self.state, "tuning": tuning}
         try:
             with atomic.write_file(self._path) as path:
-                path.touch()
-                mode = path.stat().st_mode  # safetensors would leave a file that only its owner can read
-                save_file(tensors, path, {"gpt1.run": json.dumps(header)})
-                path.chmod(mode)
+                write_tensors(path, tensors, {"gpt1.run": json.dumps(header)})
         except (SafetensorError, OSError) as error:
             raise OSError(f"could not save {self._path}; any earlier checkpoint is intact: {error}") from error
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import gpt1
-from gpt1 import GPT, checkpoint
+from gpt1 import GPT
 from tests.model.support import CLASSES, SIZES, tiny_gpt, tiny_stock, tokens
 
 TABLE, BIAS = "transformer.tokens_embed.weight", "transformer.h.1.mlp.c_fc.bias"
@@ -114,7 +114,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(model, folder, monkeypatch):
         path.write_bytes(b"half")
         raise SafetensorError("No space left on device")
 
-    monkeypatch.setattr(checkpoint, "save_file", fill_the_disk)
+    monkeypatch.setattr("gpt1.tensor_files.save_file", fill_the_disk)
     with pytest.raises(OSError, match=r"cannot write the weights to .*No space"):
         tiny_gpt(n_layer=1).save_pretrained(folder)
     assert_same_weights(GPT.from_pretrained(folder), model)
