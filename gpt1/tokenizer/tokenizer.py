@@ -1,29 +1,23 @@
-"""The tokenizer and its files."""
+"""The tokenizer: a vocabulary, and the rules that make its words."""
 
 import hashlib
 import json
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from gpt1 import atomic
 from gpt1.hub import resolve
-from gpt1.textfile import open_text
 from gpt1.tokenizer import words
+from gpt1.tokenizer.files import byte_pairs, read_backend, read_json
 from gpt1.tokenizer.readable import UNKNOWN, WORD_END, prose
 from gpt1.tokenizer.train import learn
 
-log = logging.getLogger(__name__)
-
 _FORMAT = 1
-_VOCABULARY_FILES = {"vocab.json": "merges.txt", "encoder_bpe_40000.json": "vocab_40000.bpe"}
 _SURROGATE = re.compile("[\ud800-\udfff]")  # half a character, as JSON and command lines can hold
 
 
@@ -48,10 +42,10 @@ class Tokenizer:
         transformers' `OpenAIGPTTokenizer`. A folder from `save_pretrained` remembers the choice.
         """
         folder = resolve(folder_or_hub_name)
-        settings = _read_json(folder / "tokenizer_config.json")
+        settings = read_json(folder / "tokenizer_config.json")
         if settings.get("gpt1_format", _FORMAT) > _FORMAT:
             raise ValueError(f"the tokenizer in {folder} has format {settings['gpt1_format']}; upgrade gpt1 to read it")
-        backend = _read_backend(folder, settings)
+        backend = read_backend(folder, settings)
         if transformers_ids is None:
             transformers_ids = settings.get("gpt1_transformers_ids", False)
         if _is_gpt1(backend) and (transformers_ids or not backend.pre_tokenizer or _has_transformers_rules(backend)):
@@ -61,7 +55,7 @@ class Tokenizer:
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
         """Learn `vocab_size` tokens, or fewer if every word is whole by then. The same text gives the same ids."""
-        backend = _byte_pairs(*learn([texts] if isinstance(texts, str) else texts, vocab_size))
+        backend = byte_pairs(*learn([texts] if isinstance(texts, str) else texts, vocab_size))
         _set_rules(backend, transformers_ids=False)
         return cls(backend)
 
@@ -160,65 +154,3 @@ def _set_rules(backend: tokenizers.Tokenizer, transformers_ids: bool) -> None:
         backend.add_special_tokens([UNKNOWN])
     else:
         backend.normalizer, backend.pre_tokenizer = words.normalizer(), words.pre_tokenizer()
-
-
-def _byte_pairs(vocab: dict[str, int], merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=UNKNOWN, end_of_word_suffix=WORD_END))
-
-
-def _read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    whole = folder / "tokenizer.json"
-    for vocab in [whole, *(folder / name for name in _VOCABULARY_FILES)]:
-        if vocab.is_file():
-            break
-    else:
-        pairs = " or ".join(f"{vocab} with {merges}" for vocab, merges in _VOCABULARY_FILES.items())
-        raise FileNotFoundError(f"{folder} holds no tokenizer: expected tokenizer.json, or {pairs}")
-    try:
-        if vocab == whole:
-            with open_text(whole, "utf-8") as file:
-                return tokenizers.Tokenizer.from_str(file.read())
-        return _read_pair(vocab, folder / _VOCABULARY_FILES[vocab.name], settings)
-    except (OSError, ValueError):
-        raise
-    except Exception as error:  # the library raises no narrower class
-        raise ValueError(f"{vocab} does not hold a usable tokenizer: {error}") from None
-
-
-def _read_pair(vocab_path: Path, merges_path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    vocab = _read_json(vocab_path)
-    if UNKNOWN not in vocab or not any(token.endswith(WORD_END) for token in vocab):
-        raise ValueError(
-            f"{vocab_path} is not a GPT-1 vocabulary, which has {UNKNOWN} and tokens that end in {WORD_END}"
-        )
-    if unnumbered := [token for token, i in vocab.items() if type(i) is not int or not 0 <= i < 1 << 32]:
-        raise ValueError(f"{vocab_path}: {unnumbered[0]!r} has {vocab[unnumbered[0]]!r} in place of an id")
-    with open_text(merges_path, "utf-8") as file:
-        lines = [line.split() for line in file if line.strip() and not line.startswith("#version")]
-    if bad := [line for line in lines if len(line) != 2 or not all(part in vocab for part in [*line, "".join(line)])]:
-        raise ValueError(f"{merges_path}: {' '.join(bad[0])!r} is not a merge of two tokens in {vocab_path.name}")
-    made = {left + right for left, right in lines}
-    if lost := [token for token in vocab if token not in made and token.endswith(WORD_END) and len(token) > 5]:
-        log.warning(f"{merges_path} may be cut short: no merge makes {lost[0]!r} or {len(lost) - 1:,} other tokens")
-    backend = _byte_pairs(vocab, [(left, right) for left, right in lines])
-
-    added = _read_json(vocab_path.with_name("added_tokens.json"))
-    described = settings.get("added_tokens_decoder", {})
-    for token in sorted(added, key=added.__getitem__):
-        special = described.get(str(added[token]), {}).get("special", True)
-        backend.add_tokens([tokenizers.AddedToken(token, special=special, normalized=not special)])
-    return backend
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """A missing file is an empty one."""
-    if not path.exists():
-        return {}
-    with open_text(path, "utf-8") as file:
-        try:
-            content = json.load(file)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} does not hold a JSON object")
-    return content
