@@ -40,7 +40,7 @@ def perplexity(
     console = Console(stderr=True)
     progress = partial(track, description="Scoring", console=console, transient=True, disable=not console.is_terminal)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder, autocast(world.device, dtype):
-        ids = token_file(corpus, tokenizer, folder).ids
+        ids = token_file(corpus, tokenizer, folder)
         if len(ids) < 2:
             raise ValueError(f"the text has {len(ids)} token; it needs at least 2")
         loss = measure.mean_loss(gpt, ids, [range(len(ids))], context, rows, world, progress)

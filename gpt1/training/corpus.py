@@ -16,9 +16,9 @@ from rich.progress import Progress
 from gpt1.messages import name_some
 from gpt1.textfile import open_text
 from gpt1.training.corpus_files import Source, find_files
-from gpt1.training.corpus_tokens import TokenFile, token_file
+from gpt1.training.corpus_tokens import token_file
 
-__all__ = ["Corpus", "TokenFile", "token_file"]
+__all__ = ["Corpus", "token_file"]
 
 _PIECE = 1 << 14  # characters
 _JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.gz)?", re.IGNORECASE)

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,59 +25,46 @@ _HEADER = 256  # bytes
 _BATCH = 1 << 20  # characters that the cores share at a time
 
 
-@dataclass(frozen=True, eq=False)
-class TokenFile:
-    ids: np.ndarray  # read-only and memory-mapped; uint16 where the vocabulary allows
-    fingerprint: str  # of the ids alone, so the same text saved in another way has the same one
-
-
-def token_file(corpus: "Corpus", tokenizer: Tokenizer, folder: str | os.PathLike[str]) -> TokenFile:
-    """The corpus's ids, from `folder`/tokens.bin, which is written first unless it is of this text and tokenizer."""
+def token_file(corpus: "Corpus", tokenizer: Tokenizer, folder: str | os.PathLike[str]) -> np.ndarray:
+    """The corpus's ids, mapped read-only from `folder`/tokens.bin, which is written first if missing or stale."""
     path = Path(folder, _NAME)
     source = hashlib.sha256((corpus.fingerprint + tokenizer.fingerprint).encode()).hexdigest()
-    if tokens := _open(path, source):
-        return tokens
+    if (ids := _open(path, source)) is not None:
+        return ids
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".tokens.lock")):  # of several processes, one writes and the rest wait
-        return _open(path, source) or _write(path, source, corpus, tokenizer)
+        ids = _open(path, source)
+        return _write(path, source, corpus, tokenizer) if ids is None else ids
 
 
-def _open(path: Path, source: str) -> TokenFile | None:
+def _open(path: Path, source: str) -> np.ndarray | None:
     """None if the file is missing, stale, cut short or of another format: it can always be made again."""
     try:
         with open(path, "rb") as file:
             header = json.loads(file.read(_HEADER))
             if (header["format"], header["source"]) != (_FORMAT, source):
                 return None
-            return TokenFile(np.memmap(file, header["dtype"], "r", _HEADER, (header["count"],)), header["fingerprint"])
+            return np.memmap(file, header["dtype"], "r", _HEADER, (header["count"],))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
 
-def _write(path: Path, source: str, corpus: "Corpus", tokenizer: Tokenizer) -> TokenFile:
+def _write(path: Path, source: str, corpus: "Corpus", tokenizer: Tokenizer) -> np.ndarray:
     dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
-    digest, count, unknown = hashlib.sha256(), 0, 0
+    count = unknown = 0
     unknown_id = -1 if tokenizer.unknown_id is None else tokenizer.unknown_id
     with atomic.write_file(path) as scratch, open(scratch, "wb") as file:
         file.seek(_HEADER)
         for ids in _encode(corpus.texts("Tokenizing"), tokenizer):
-            data = np.array(ids, dtype).tobytes()
-            file.write(data)
-            digest.update(data)
+            file.write(np.array(ids, dtype).tobytes())
             count += len(ids)
             unknown += ids.count(unknown_id)
-        header = {
-            "format": _FORMAT,
-            "dtype": dtype,
-            "count": count,
-            "source": source,
-            "fingerprint": digest.hexdigest(),
-        }
+        header = {"format": _FORMAT, "dtype": dtype, "count": count, "source": source}
         file.seek(0)
         file.write(json.dumps(header).ljust(_HEADER - 1).encode() + b"\n")
     if unknown > count / 100:
         log.warning(f"{unknown / count:.0%} of the tokens are unknown: the vocabulary lacks the text's characters")
-    return TokenFile(np.memmap(path, dtype, "r", _HEADER, (count,)), digest.hexdigest())
+    return np.memmap(path, dtype, "r", _HEADER, (count,))
 
 
 def _encode(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:

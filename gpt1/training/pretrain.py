@@ -84,7 +84,7 @@ def pretrain(run: Run, corpus: Corpus, plan: Plan, options: Options) -> None:
         source = plan.tokenizer or plan.model or _train_vocabulary(corpus, config.vocab_size, run.folder)
         tokenizer = Tokenizer.from_pretrained(source)
         run.require(tokenizer=tokenizer.fingerprint[:16])
-        ids = token_file(corpus, tokenizer, run.folder).ids
+        ids = token_file(corpus, tokenizer, run.folder)
     seed = plan.recipe.get("seed", Recipe.seed)
     windows = Windows(ids, context, plan.held_out, seed)
     steps = plan.recipe.get("steps") or max(round((plan.epochs or defaults.epochs) * windows.per_epoch / batch_size), 1)

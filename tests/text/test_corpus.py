@@ -52,7 +52,7 @@ def read(*sources, **options):
 
 @pytest.fixture
 def ids(tokenizer, tmp_path):
-    return lambda corpus: token_file(corpus, tokenizer, tmp_path / "cache").ids.tolist()
+    return lambda corpus: token_file(corpus, tokenizer, tmp_path / "cache").tolist()
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -167,24 +167,23 @@ def test_the_token_file_is_reused_until_the_text_or_the_tokenizer_changes(tokeni
         corpus = Corpus(book, **options)
         with mock.patch.object(corpus, "texts", wraps=corpus.texts) as texts:
             tokens = token_file(corpus, tokenizer, tmp_path)
-        assert isinstance(tokens.ids, np.memmap)
-        return texts.called, tokenizer.decode(tokens.ids), tokens.fingerprint
+        assert isinstance(tokens, np.memmap)
+        return texts.called, tokenizer.decode(tokens)
 
     book.write_text("one")
-    _, _, first = build()
+    assert build() == (True, "one\n")
     os.utime(book, (0, 0))
-    assert build() == (False, "one\n", first)
+    assert build() == (False, "one\n")
     book.write_text("one", "utf-16")
-    assert build() == (True, "one\n", first)
+    assert build() == (True, "one\n")
     for damaged in [stored.read_bytes()[:-1], b"", stored.read_bytes().replace(b'"format": 1', b'"format": 9')]:
         stored.write_bytes(damaged)
-        assert build() == (True, "one\n", first)
+        assert build() == (True, "one\n")
     book.write_text("two", "utf-16")
     os.utime(book, (0, 0))
-    rebuilt, text, second = build()
-    assert (rebuilt, text) == (True, "two\n") and second != first
+    assert build() == (True, "two\n")
     assert build(unwrap=False)[0]
-    assert build(Tokenizer.train(["two"], 200), unwrap=False)[:2] == (True, "two\n")
+    assert build(Tokenizer.train(["two"], 200), unwrap=False) == (True, "two\n")
 
 
 def test_of_several_writers_one_does_the_work(tokenizer, prose, tmp_path):
@@ -192,14 +191,14 @@ def test_of_several_writers_one_does_the_work(tokenizer, prose, tmp_path):
     with mock.patch.object(corpus, "texts", wraps=corpus.texts) as texts, ThreadPoolExecutor(3) as pool:
         files = list(pool.map(lambda _: token_file(corpus, tokenizer, tmp_path), range(3)))
     assert texts.call_count == 1
-    assert all(np.array_equal(file.ids, files[0].ids) for file in files)
+    assert all(np.array_equal(file, files[0]) for file in files)
 
 
 def test_ids_past_16_bits(tmp_path):
     vocab = {"<unk>": 0, "\n</w>": 1, "a</w>": 70_000}
     write(tmp_path, {"vocab.json": json.dumps(vocab), "merges.txt": ""})
     tokens = token_file(Corpus.from_text("a a"), Tokenizer.from_pretrained(tmp_path), tmp_path)
-    assert tokens.ids.tolist() == [70_000, 70_000, 1]
+    assert tokens.tolist() == [70_000, 70_000, 1]
 
 
 def test_text_that_the_vocabulary_cannot_spell_is_reported(ids, caplog):

@@ -1,8 +1,10 @@
 import gzip
 import json
 import math
+import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
 
@@ -28,7 +30,18 @@ def test_a_run_logs_each_step_and_draws_its_curve(finished):
     assert all(line[name] > 0 for line in lines for name in ("loss", "lr", "tokens_per_sec"))
     assert lines[-1]["perplexity"] == pytest.approx(math.exp(lines[-1]["held_out_loss"]))
     assert (finished / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert (finished / "checkpoint.safetensors").stat().st_mode == (finished / "config.json").stat().st_mode
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+@pytest.mark.parametrize("umask", [0o002, 0o027], ids=oct)
+def test_the_umask_decides_who_reads_a_run(tmp_path, text, umask):
+    previous = os.umask(umask)
+    try:
+        assert pretrain(text, out=tmp_path, steps=2, save_minutes=0) == 0  # a first save, and one over it
+    finally:
+        os.umask(previous)
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("[!.]*")}
+    assert modes == dict.fromkeys([*modes, "checkpoint.safetensors", "model.safetensors"], 0o666 & ~umask)
 
 
 def test_the_folder_loads_here_and_in_transformers(finished):
@@ -52,7 +65,7 @@ def test_the_demo_learns_more_than_word_frequencies(tmp_path, monkeypatch, capsy
     monkeypatch.chdir(tmp_path)
     assert command("pretrain") == 0
     _, after = losses_printed(capsys.readouterr().out)
-    ids = token_file(python_manual(), gpt1.Tokenizer.from_pretrained("runs/pretrain"), "runs/pretrain").ids
+    ids = token_file(python_manual(), gpt1.Tokenizer.from_pretrained("runs/pretrain"), "runs/pretrain")
     unigram = torch.distributions.Categorical(torch.tensor(ids.tolist()).bincount().double()).entropy()
     assert after < unigram - 1
 
@@ -192,7 +205,7 @@ def test_somebody_elses_file_is_not_overwritten(tmp_path, text, name):
 def test_perplexity_predicts_each_token_once(tmp_path, text, finished, capsys, context, batch_size):
     path = tmp_path / "page.txt"
     path.write_text(text.read_text("utf-8")[:600], "utf-8")
-    ids = torch.tensor(token_file(Corpus(path), gpt1.Tokenizer.from_pretrained(finished), tmp_path).ids.tolist())
+    ids = torch.tensor(token_file(Corpus(path), gpt1.Tokenizer.from_pretrained(finished), tmp_path).tolist())
     model = gpt1.GPT.from_pretrained(finished, fused=False)
     logits = torch.cat([model(part[None]).logits[0] for part in ids[:-1].split(context - 1)])
     loss = F.cross_entropy(logits, ids[1:]).item()
