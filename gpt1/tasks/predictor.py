@@ -72,12 +72,12 @@ class Predictor:
 
     @classmethod
     def from_pretrained(
-        cls, folder_or_hub_name: str | os.PathLike[str], *, device: str | torch.device = "cpu", fused: bool = True
+        cls, folder_or_hub_name: str | os.PathLike[str], *, device: str | torch.device = "cpu"
     ) -> "Predictor":
         fields = read_description(resolve(folder_or_hub_name))
         if fields is None:
             raise ValueError(f"{folder_or_hub_name} has no {TASK_FILE}, so it has not been fine-tuned")
-        model = with_head(GPT.from_pretrained(folder_or_hub_name, fused=fused), fields["task"])
+        model = with_head(GPT.from_pretrained(folder_or_hub_name), fields["task"])
         path = resolve(folder_or_hub_name, [HEAD_FILE]) / HEAD_FILE
         try:
             model.head.load_state_dict(load(path.read_bytes()))

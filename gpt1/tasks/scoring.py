@@ -20,7 +20,7 @@ from gpt1.tasks.task import Example, Prediction, Task
 from gpt1.tasks.zero_shot import ZeroShot
 from gpt1.tokenizer import Tokenizer
 from gpt1.training.hardware import choose_device
-from gpt1.training.recipe import PRECISIONS, check_choice
+from gpt1.training.recipe import check_precision
 
 Scores = dict[str, dict[str, float]]  # by split, or split/group
 
@@ -34,7 +34,7 @@ def load(
     precision: str = "auto",
 ) -> Predictor | ZeroShot:
     """A fine-tuned folder's own predictor, or for a model that was only pretrained, `task`'s zero-shot heuristic."""
-    check_choice("precision", precision, ("auto", *PRECISIONS))
+    check_precision(precision)
     task, saved = None if task is None else find_task(task), read_description(resolve(model))
     if threshold is not None and (saved or not task or task.zero_shot != "threshold"):
         raise ValueError("a threshold is only for zero-shot cola")

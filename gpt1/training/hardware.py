@@ -5,7 +5,7 @@ import re
 import torch
 
 from gpt1.config import Config
-from gpt1.training.recipe import PRECISIONS, check_choice
+from gpt1.training.recipe import PRECISIONS, check_precision
 from gpt1_kernels import backend_name
 
 # The makers' figures for dense 16-bit matmuls that sum in fp32. The first pattern found in a name counts.
@@ -59,7 +59,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     """Under "auto": bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU."""
-    check_choice("precision", precision, ("auto", *PRECISIONS))
+    check_precision(precision)
     if precision != "auto":
         return PRECISIONS[precision]
     if device.type != "cuda":

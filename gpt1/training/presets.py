@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpt1.config import Config
-from gpt1.training.recipe import check_choice
+from gpt1_kernels.runtime.checks import check_choice
 
 
 @dataclass(frozen=True)
@@ -23,5 +23,5 @@ PRESETS = {
 
 
 def preset(name: str) -> Preset:
-    check_choice("preset", name, PRESETS)
+    check_choice("preset", name, list(PRESETS))
     return PRESETS[name]

@@ -1,11 +1,12 @@
 """The settings of the training loop: those that decide the result, and those that only decide how it is reached."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from gpt1_kernels.runtime.checks import check_choice
 
 MAX_STEPS = 100_000_000  # the schedule is a table with one rate for each update
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -17,9 +18,8 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
         raise ValueError(f"{name} is {value}; it must be {limits}")
 
 
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+def check_precision(precision: str) -> None:
+    check_choice("precision", precision, ("auto", *PRECISIONS))
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Recipe:
         for name in ("beta1", "beta2"):
             check_range(name, getattr(self, name), 0, 0.999999)
         check_choice("schedule", self.schedule, ("cosine", "linear"))
-        check_choice("precision", self.precision, ("auto", *PRECISIONS))
+        check_precision(self.precision)
 
     def rates(self) -> Tensor:
         """Each update's learning rate: a line up to `lr`, then the decay, which reaches 0 just after the last."""

@@ -4,8 +4,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpt1.training.recipe import check_range
-
 _MAX_HELD_OUT = 1_000_000  # tokens; more would only make evaluation slow
 _STRETCHES = 64
 
@@ -17,7 +15,6 @@ class Windows:
     """
 
     def __init__(self, ids: np.ndarray, context: int, held_out: float, seed: int) -> None:
-        check_range("held_out", held_out, 0, 0.5)
         held = min(max(round(held_out * len(ids)), 2), _MAX_HELD_OUT) if held_out else 0
         if len(ids) < context + held:
             raise ValueError(
