@@ -6,8 +6,10 @@ from typing import Annotated
 import torch
 import typer
 
+from gpt1.messages import gist
 from gpt1.model import GPT
 from gpt1.tokenizer import Tokenizer
+from gpt1.training.hardware import choose_device
 
 _DEFAULT_NEW_TOKENS = 100
 
@@ -24,10 +26,10 @@ def generate(
     top_p: Annotated[float, typer.Option(help="Sample from the fewest tokens that hold this probability.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Makes the sample repeatable.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="The vocabulary's folder, if it is not the model's.")] = None,
-    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one, else cpu.")] = None,
+    device: Annotated[str, typer.Option(help="auto, or any of PyTorch's devices.")] = "auto",
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
-    target = _usable(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    target = choose_device() if device == "auto" else _usable(device)
     vocabulary = Tokenizer.from_pretrained(tokenizer or model)
     if not (ids := vocabulary.encode(prompt)):
         raise ValueError("the prompt is empty; GPT-1 has no start token, so it needs at least one word")
@@ -54,4 +56,4 @@ def _usable(device: str) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
-        raise ValueError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from error
+        raise ValueError(f"device {device!r} cannot be used: {gist(error)}") from error

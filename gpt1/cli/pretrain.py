@@ -36,9 +36,10 @@ def pretrain(
     n_layer: Annotated[int | None, _model("Blocks.")] = None,
     n_embd: Annotated[int | None, _model("Width.")] = None,
     n_head: Annotated[int | None, _model("Attention heads.")] = None,
-    afn: Annotated[str | None, _model("gelu (the tanh form; default), gelu_exact, relu or silu.")] = None,
+    afn: Annotated[str | None, _model("gelu (the tanh form; default), gelu_exact, relu, silu or swish.")] = None,
     dropout: Annotated[float | None, _model("On embeddings, attention and residuals. Default: 0.1.")] = None,
     initializer_range: Annotated[float | None, _model("The first weights' deviation. Default: 0.02.")] = None,
+    layer_norm_epsilon: Annotated[float | None, _model("Added to LayerNorm's variance. Default: 1e-5.")] = None,
     steps: Annotated[int | None, _recipe("The run's length in updates.")] = None,
     epochs: Annotated[float | None, _recipe("The run's length in passes over the text.")] = None,
     batch_size: Annotated[int | None, _recipe("Windows in one update, over all processes.")] = None,
@@ -59,7 +60,9 @@ def pretrain(
     recompute: Annotated[bool, _running("Activation checkpointing: less memory, more time.")] = False,
     fused: Annotated[bool, _running("The fused ops, or their plain references.")] = True,
     cuda_graph: Annotated[bool, _running("Replay the step as a CUDA graph, on a single GPU.")] = True,
-    eval_every: Annotated[int | None, _running("Steps between held-out losses.")] = None,
+    eval_every: Annotated[
+        int | None, _running("Steps between held-out losses. Default: a tenth, 100 to 2,000.")
+    ] = None,
     save_minutes: Annotated[float, _running("Minutes between checkpoints; 0 saves after every step.")] = 10,
     tensorboard: Annotated[bool, _running("Also log to OUT/tensorboard.")] = False,
 ) -> None:
@@ -76,7 +79,8 @@ def pretrain(
         model,
         tokenizer,
         config=_given(vocab_size=vocab_size, n_layer=n_layer, n_embd=n_embd, n_head=n_head, afn=afn)
-        | _given(embd_pdrop=dropout, attn_pdrop=dropout, resid_pdrop=dropout, initializer_range=initializer_range),
+        | _given(embd_pdrop=dropout, attn_pdrop=dropout, resid_pdrop=dropout)
+        | _given(initializer_range=initializer_range, layer_norm_epsilon=layer_norm_epsilon),
         recipe=_given(steps=steps, lr=lr, warmup=warmup, schedule=schedule, precision=precision, seed=seed)
         | _given(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, clip=clip),
         epochs=epochs,

@@ -50,6 +50,11 @@ def test_prints_what_the_library_generates(options, settings, folder, run):
     assert run(folder, "The cat", *options.split()) == (0, tokenizer.decode(ids[0]) + "\n")
 
 
+def test_the_device_may_be_auto_as_in_the_other_commands(folder, run):
+    status, text = run(folder, "The cat", "--greedy", "--device", "auto")
+    assert status == 0 and text.startswith("the cat")
+
+
 def test_text_is_printed_before_generation_ends(folder, run, monkeypatch, capsys):
     word, printed = gpt1.Tokenizer.from_pretrained(folder).encode("dog"), []
 

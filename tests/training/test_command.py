@@ -112,6 +112,13 @@ def test_an_existing_vocabulary_is_used(tmp_path, text):
     assert gpt1.GPT.from_pretrained(tmp_path / "run").config.vocab_size == len(tokenizer)
 
 
+def test_the_model_flags_reach_its_config(tmp_path, text):
+    flags = {"afn": "relu", "layer_norm_epsilon": 1e-3, "initializer_range": 0.05}
+    assert pretrain(text, out=tmp_path, steps=1, **flags) == 0
+    config = gpt1.GPT.from_pretrained(tmp_path).config
+    assert {name: getattr(config, name) for name in flags} == flags
+
+
 def test_recomputing_changes_nothing(tmp_path, text, finished):
     assert pretrain(text, out=tmp_path, recompute=True) == 0
     assert_same_run(tmp_path, finished)
