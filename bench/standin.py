@@ -37,6 +37,7 @@ class Launch(NamedTuple):
     binary: bytes
     grid: tuple[int, int, int]
     arguments: dict[str, Any]
+    hooked: bool  # the launch came with the hooks that profilers use
 
 
 class StandIn:
@@ -95,8 +96,9 @@ class StandIn:
                 return
             if x >= 2**31 or y >= 2**16 or z >= 2**16:
                 raise RuntimeError(f"{metadata.name} has the grid {(x, y, z)}, which no GPU launches")
-            # Four launch hooks and their data come before the kernel's own arguments.
-            self.on_launch(Launch(metadata, binary, (x, y, z), dict(zip(names, rest[4:], strict=True))))
+            # Two kinds of metadata and two hooks come before the kernel's own arguments.
+            arguments = dict(zip(names, rest[4:], strict=True))
+            self.on_launch(Launch(metadata, binary, (x, y, z), arguments, hooked=rest[2] is not None))
 
         return launch
 

@@ -1,18 +1,19 @@
 """The host's side of a forward and backward pass: the time that a GPU would spend waiting if its kernels took none.
 
 The model has 12 layers and tiny tensors. Without a GPU, the fused model takes the GPU's path through a stand-in driver
-whose launches return at once. It keeps its dropout; the rival has none, because on a CPU that would cost it several ops
-for each one that a GPU needs.
+whose launches return at once. The rival's attention has no dropout, for with it a CPU would leave SDPA's one fused op.
 """
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 
 import gpt1
 from bench.rivals import SdpaGPT
+from bench.turns import take_turns
 
 CONFIG = gpt1.Config(vocab_size=64, n_embd=16, n_head=1)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -26,28 +27,44 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@contextlib.contextmanager
 def launches_stubbed():
     if pytest.importorskip("triton").knobs.runtime.interpret:
         pytest.skip("the interpreter is never timed")
+    if DEVICE.type != "cpu":
+        yield
+        return
     from bench.standin import stand_in
 
-    return stand_in("h100") if DEVICE.type == "cpu" else contextlib.nullcontext()
+    def one_product(a, b, out):
+        """A GPU makes an fp32 weight gradient with one op. A CPU lacks that op, and would add two casts."""
+        torch.mm(a, b)
+        return out
+
+    with stand_in("h100"), mock.patch("gpt1_kernels.block.launchers.wide_mm", one_product):
+        yield
 
 
-@pytest.mark.parametrize("name", ["SDPA, eager", "gpt1, fused"])
-def test_host_time(benchmark, name, one_thread):
-    stubbed = ", launches stubbed out" if DEVICE.type == "cpu" else ""
-    benchmark.group, benchmark.extra_info["name"] = f"Host time: 12 layers, tiny tensors{stubbed}", name
-    fused = name.startswith("gpt1")
-    plain = dataclasses.replace(CONFIG, embd_pdrop=0.0, attn_pdrop=0.0, resid_pdrop=0.0)
-    model = (gpt1.GPT(CONFIG) if fused else SdpaGPT(plain)).to(DEVICE)
+def forward_and_backward(model):
     ids = torch.arange(4, device=DEVICE)[None]
+    parameters = list(model.to(DEVICE).parameters())
 
-    def step():
-        model.zero_grad()
+    def call():
+        for parameter in parameters:
+            parameter.grad = None
         with torch.autocast(DEVICE.type, torch.bfloat16):
             loss = model(ids, labels=ids).loss
         loss.backward()
 
-    with launches_stubbed() if fused else contextlib.nullcontext():
-        benchmark.pedantic(step, rounds=15, iterations=10, warmup_rounds=2)
+    return call
+
+
+@pytest.mark.parametrize("dropout", [0.1, 0.0])
+def test_host_time(benchmark, dropout, one_thread):
+    stubbed = ", launches stubbed out" if DEVICE.type == "cpu" else ""
+    benchmark.group = f"Host time: 12 layers, tiny tensors, dropout {dropout}{stubbed}"
+    benchmark.extra_info["name"] = "gpt1.GPT(fused=True)"
+    config = dataclasses.replace(CONFIG, embd_pdrop=dropout, attn_pdrop=dropout, resid_pdrop=dropout)
+    models = gpt1.GPT(config), SdpaGPT(dataclasses.replace(config, attn_pdrop=0.0))
+    with launches_stubbed():
+        take_turns(benchmark, *map(forward_and_backward, models), "SDPA model, eager", rounds=200)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import gpt1
 from bench.measure import WARMUP_CALLS, clock, measure
 from bench.rivals import SdpaGPT, Unavailable, padded, sdpa_choice, transformers_gpt
+from bench.turns import take_turns
 from bench.workload import Workload
 from gpt1.training.hardware import autocast
 from gpt1_kernels.check.cases import zipf_ids
@@ -106,3 +107,18 @@ def test_step(benchmark, pytestconfig, workload, model, launch):
 
     measure(benchmark, build, workload, calls=5)
     assert latest["loss"].isfinite(), "the loss is not finite, so this was not a real step"
+
+
+@pytest.mark.exhaustive
+def test_in_turn_with_transformers(benchmark, workload):
+    benchmark.group = f"Training step, in turn with transformers: {workload.title()}"
+    benchmark.extra_info.update(name=MODELS["fused"].name, tokens=workload.tokens)
+    if workload.device.type != "cpu":
+        pytest.skip("a GPU's speed does not drift")
+    ids = zipf_ids((workload.batch, workload.context), workload.config.vocab_size, torch.default_generator)
+    try:
+        models = gpt1.GPT(workload.config), _transformers(workload.config)
+    except Unavailable as error:
+        pytest.skip(str(error))
+    ours, rival = (training_step(model.train(), workload) for model in models)
+    take_turns(benchmark, lambda: ours(ids), lambda: rival(ids), "transformers, eager", rounds=7)

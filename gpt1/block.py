@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -123,6 +123,11 @@ def _add_and_norm(branch: Tensor, x: Tensor, dropout: nn.Dropout, norm: nn.Layer
     )
 
 
+def _children(module: nn.Module, *names: str) -> list[Any]:
+    """As attributes they would go through `Module.__getattr__`, which is slow enough to show in a step's host time."""
+    return [module._modules[name] for name in names]
+
+
 def run_as_one_op(blocks: Sequence[Block], x: Tensor, context: Context) -> Tensor | None:
     """The blocks' output by the op that fuses across their parts, or None where the parts must be called."""
     if not context.fused or context.cache is not None or context.attentions is not None:
@@ -131,13 +136,16 @@ def run_as_one_op(blocks: Sequence[Block], x: Tensor, context: Context) -> Tenso
         return None
     weights, settings = [], []
     for block in blocks:
-        attn, ln_1, mlp, ln_2 = block.attn, block.ln_1, block.mlp, block.ln_2
-        parts = (attn.c_attn, attn.c_proj, ln_1, mlp.c_fc, mlp.c_proj, ln_2)
-        rate = drop_rate(attn.resid_dropout)
-        if not is_plain(attn, mlp, *parts) or rate != drop_rate(mlp.dropout) or ln_1.eps != ln_2.eps:
+        attn, ln_1, mlp, ln_2 = _children(block, "attn", "ln_1", "mlp", "ln_2")
+        if not is_plain(attn, mlp):
+            return None
+        c_attn, mix, attn_dropout, dropout_1 = _children(attn, "c_attn", "c_proj", "attn_dropout", "resid_dropout")
+        c_fc, down, dropout_2 = _children(mlp, "c_fc", "c_proj", "dropout")
+        parts, rate = (c_attn, mix, ln_1, c_fc, down, ln_2), drop_rate(dropout_1)
+        if not is_plain(*parts) or rate != drop_rate(dropout_2) or ln_1.eps != ln_2.eps:
             return None
         weights.append(BlockWeights(*[tensor for part in parts for tensor in (part.weight, part.bias)]))
-        settings.append((attn.n_head, drop_rate(attn.attn_dropout), rate, ln_1.eps, _GELU_FORMS[context.afn]))
+        settings.append((attn.n_head, drop_rate(attn_dropout), rate, ln_1.eps, _GELU_FORMS[context.afn]))
     if any(other != settings[0] for other in settings):
         return None
     return transformer_blocks(

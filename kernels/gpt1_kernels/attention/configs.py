@@ -47,7 +47,6 @@ def keys(a: Any) -> Table:
         "amd": _stages(1),
         "hopper": capped if _is_plain(a) and a.bits is None else _stages(3, 2),
         "blackwell": _stages(3, 2),
-        # With mma.sync the operands take registers too. On RTX cards a third stage leaves room for only one program.
-        "ampere": _stages(3, 2) if _is_plain(a) else _stages(2),
+        # With mma.sync a third stage spills, and on RTX cards leaves shared memory for only one program.
         "other": _stages(2),
     }

@@ -6,11 +6,11 @@
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpt1_kernels.attention.backward import backward as attention_backward
 from gpt1_kernels.attention.forward import forward as attention_forward
-from gpt1_kernels.block.op import BlockWeights
 from gpt1_kernels.dropout.seed import KEEP_ALL, Dropout
 from gpt1_kernels.gelu import kernel as gelu
 from gpt1_kernels.layer_norm import kernel as layer_norm
@@ -28,14 +28,15 @@ def dropouts(seed: Tensor | None, layer: int, attention_keep: int, residual_keep
 @launcher
 def block_forward(
     x: Tensor,
-    weights: list[Tensor],
     cast: list[Tensor],
+    vectors: list[Tensor],
     residual: Tensor,
     residual_weight: Tensor | None,
     residual_bias: Tensor | None,
     spans: Tensor | None,
     seed: Tensor | None,
     layer: int,
+    batch: int,
     heads: int,
     attention_keep: int,
     residual_keep: int,
@@ -43,28 +44,26 @@ def block_forward(
     exact: bool,
     out_dtype: torch.dtype,
 ) -> tuple[Tensor | None, ...]:
-    """The output, then what backward needs, of which the first is the next block's residual."""
-    w = BlockWeights(*[tensor.contiguous() for tensor in weights])
+    """The output, then what backward needs, of which the first is the next block's residual. `x` is [B T, D]."""
     qkv_matrix, mix_matrix, up_matrix, down_matrix, qkv_bias = cast
+    mix_bias, norm_1, norm_1_bias, up_bias, down_bias, norm_2, norm_2_bias = map(Tensor.contiguous, vectors)
     attention_drop, drop_1, drop_2 = dropouts(seed, layer, attention_keep, residual_keep)
     if residual_weight is not None and residual_bias is not None:
         residual_weight, residual_bias = residual_weight.contiguous(), residual_bias.contiguous()
-    batch, length, width = x.shape
+    rows, width = x.shape
 
-    qkv = torch.addmm(qkv_bias, x.reshape(-1, width), qkv_matrix).view(batch, length, 3, heads, -1)
+    qkv = torch.addmm(qkv_bias, x, qkv_matrix).view(batch, -1, 3, heads, width // heads)
     mixed, log_sums, bits = attention_forward(qkv, spans, attention_drop)
-    branch = mixed.view(-1, width) @ mix_matrix
+    mixed = mixed.view(rows, width)
     stream = residual.contiguous(), residual_weight, residual_bias
-    middle, unit_1, scale_1 = layer_norm.forward(
-        branch, w.mix_bias, stream, w.norm_1, w.norm_1_bias, drop_1, eps, x.dtype
-    )
+    branch = torch.mm(mixed, mix_matrix)
+    middle, unit_1, scale_1 = layer_norm.forward(branch, mix_bias, stream, norm_1, norm_1_bias, drop_1, eps, x.dtype)
 
-    inner = middle @ up_matrix
-    active = gelu.forward(inner, w.up_bias, exact)
-    branch = (active @ down_matrix).view(batch, length, width)
-    out, unit_2, scale_2 = layer_norm.forward(
-        branch, w.down_bias, (unit_1, w.norm_1, w.norm_1_bias), w.norm_2, w.norm_2_bias, drop_2, eps, out_dtype
-    )
+    inner = torch.mm(middle, up_matrix)
+    active = gelu.forward(inner, up_bias, exact)
+    stream = unit_1, norm_1, norm_1_bias
+    branch = torch.mm(active, down_matrix)
+    out, unit_2, scale_2 = layer_norm.forward(branch, down_bias, stream, norm_2, norm_2_bias, drop_2, eps, out_dtype)
     return out, unit_2, scale_2, active, inner, middle, unit_1, scale_1, mixed, log_sums, qkv, bits
 
 
@@ -73,56 +72,47 @@ def block_backward(
     grad: Tensor,
     x: Tensor,
     weights: list[Tensor],
-    cast: list[Tensor],
     saved: list[Tensor],
     bits: Tensor | None,
     spans: Tensor | None,
     seed: Tensor | None,
     layer: int,
-    heads: int,
     attention_keep: int,
     residual_keep: int,
     exact: bool,
+    matrix_dtype: torch.dtype,
     needed: list[bool],
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of x and the twelve weights, where `needed`."""
-    w = BlockWeights(*[tensor.contiguous() for tensor in weights])
-    qkv_matrix, mix_matrix, up_matrix, down_matrix = cast
+    """The gradients of x, of the four matrices, and of the eight vectors end to end: six results, each if `needed`.
+
+    `weights` are the few that this pass reads.
+    """
+    qkv_matrix, mix_matrix, up_matrix, down_matrix, norm_1, up_bias, norm_2 = weights
     unit_2, scale_2, active, inner, middle, unit_1, scale_1, mixed, log_sums, qkv = saved
+    need_x, need_qkv, need_mix, need_up, need_down, sums = needed
     _, drop_1, drop_2 = dropouts(seed, layer, attention_keep, residual_keep)
-    need = dict(zip(("x", *BlockWeights._fields), needed, strict=True))
-    width, dtype = x.shape[2], x.dtype
-    grads: dict[str, Tensor | None] = {}
-    partials: dict[str, Tensor | None] = {}
 
-    def weight_grad(name: str, inputs: Tensor, upstream: Tensor) -> None:
-        if need[name]:
-            grads[name] = wide_mm(inputs.t(), upstream, torch.empty_like(getattr(w, name)))
-
-    def norm_grads(upstream: Tensor, unit: Tensor, scale: Tensor, drop: Dropout, *names: str) -> tuple[Tensor, Tensor]:
-        gain, wanted = getattr(w, names[1]), [need[name] for name in names]
-        branch, stream, sums = layer_norm.backward(upstream, unit, scale, gain, drop, dtype, dtype, wanted)
-        partials.update(zip(names, sums, strict=True))
-        return branch, stream
+    def weight_grad(inputs: Tensor, upstream: Tensor) -> Tensor:
+        return wide_mm(inputs.t(), upstream, inputs.new_empty(inputs.shape[1], upstream.shape[1], dtype=matrix_dtype))
 
     # Without dropout `branch` and `stream` are one buffer: `branch` is used up before `stream` is added to.
-    grad = grad.contiguous().view(-1, width)
-    branch, stream = norm_grads(grad, unit_2, scale_2, drop_2, "down_bias", "norm_2", "norm_2_bias")
-    weight_grad("down", active, branch)
-    branch, partials["up_bias"] = gelu.backward(branch @ down_matrix.t(), inner, w.up_bias, exact, need["up_bias"])
-    weight_grad("up", middle, branch)
+    branch, stream, norm_2_sums = layer_norm.backward(
+        grad.contiguous(), unit_2, scale_2, norm_2.contiguous(), drop_2, x.dtype, x.dtype, sums
+    )
+    grad_down = weight_grad(active, branch) if need_down else None
+    branch, up_sums = gelu.backward(F.linear(branch, down_matrix), inner, up_bias.contiguous(), exact, sums)
+    grad_up = weight_grad(middle, branch) if need_up else None
     stream.addmm_(branch, up_matrix.t())
 
-    branch, stream = norm_grads(stream, unit_1, scale_1, drop_1, "mix_bias", "norm_1", "norm_1_bias")
-    weight_grad("mix", mixed.view(-1, width), branch)
-    branch, partials["qkv_bias"] = attention_backward(
-        branch @ mix_matrix.t(), qkv, spans, mixed, log_sums, bits, attention_keep, need["qkv_bias"]
+    branch, stream, norm_1_sums = layer_norm.backward(
+        stream, unit_1, scale_1, norm_1.contiguous(), drop_1, x.dtype, x.dtype, sums
     )
-    branch = branch.view(-1, 3 * width)
-    weight_grad("qkv", x.reshape(-1, width), branch)
-    if need["x"]:
-        grads["x"] = stream.addmm_(branch, qkv_matrix.t()).view(x.shape)
+    grad_mix = weight_grad(mixed, branch) if need_mix else None
+    branch = F.linear(branch, mix_matrix)
+    branch, qkv_sums = attention_backward(branch, qkv, spans, mixed, log_sums, bits, attention_keep, sums)
+    branch = branch.view(x.shape[0], -1)
+    grad_qkv = weight_grad(x, branch) if need_qkv else None
+    grad_x = stream.addmm_(branch, qkv_matrix.t()) if need_x else None
 
-    totals = finish_sums(list(partials.values()), [getattr(w, name) for name in partials])
-    grads.update(zip(partials, totals, strict=True))
-    return tuple(map(grads.get, need))
+    grad_vectors = finish_sums((qkv_sums, norm_1_sums, up_sums, norm_2_sums), norm_1.dtype)
+    return grad_x, grad_qkv, grad_mix, grad_up, grad_down, grad_vectors

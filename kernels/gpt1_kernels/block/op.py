@@ -59,17 +59,17 @@ def transformer_blocks(
     check_masks(x, key_mask, document_ids)
     keeps = keep_rate(settings.attention_dropout), keep_rate(settings.residual_dropout)
     shared = make_spans(key_mask, document_ids), draw_seed(x.device, *keeps)
-    options = settings.heads, *keeps, float(settings.eps), settings.approximate == "none"
+    options = x.shape[0], settings.heads, *keeps, float(settings.eps), settings.approximate == "none"
 
     # Between blocks x is in the matmuls' dtype, and carries the whole gradient. The residual is a more exact copy of
     # it: at first the input itself, then the last LayerNorm's normalised rows, weight and bias.
-    out_dtype, residual = x.dtype, (x.detach(), None, None)
-    x = x.to(matmul_dtype(x))
+    shape, out_dtype, residual = x.shape, x.dtype, (x.detach(), None, None)
+    x = x.flatten(0, 1).to(matmul_dtype(x))
     for layer, weights in enumerate(blocks):
         dtype = out_dtype if layer == len(blocks) - 1 else x.dtype
         x, normalised = _Block.apply(x, *weights, *residual, *shared, (layer, *options, dtype))
         residual = normalised, weights.norm_2, weights.norm_2_bias  # type: ignore[assignment]
-    return x
+    return x.view(shape)
 
 
 def _check(x: Tensor, blocks: Sequence[BlockWeights], settings: BlockSettings) -> None:
@@ -83,8 +83,8 @@ def _check(x: Tensor, blocks: Sequence[BlockWeights], settings: BlockSettings) -
         inner, vector = weights.up.shape[-1], (width,)
         shapes = [(width, 3 * width), (3 * width,), (width, width), vector, vector, vector]
         shapes += [(width, inner), (inner,), (inner, width), vector, vector, vector]
-        for name, tensor, shape in zip(BlockWeights._fields, weights, shapes, strict=True):
-            if tensor.shape != shape or tensor.device != device:
+        if [tensor.shape for tensor in weights] != shapes or any(tensor.device != device for tensor in weights):
+            for name, tensor, shape in zip(BlockWeights._fields, weights, shapes, strict=True):
                 check_shape(name, tensor, shape)
                 check_device(device, **{name: tensor})
 
@@ -98,15 +98,23 @@ def _cast_together(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return copies
 
 
+_VECTORS = (2, 4, 5, 6, 8, 10, 11, 12)  # the places of the biases and gains among the arguments, after x
+
+
 class _Block(torch.autograd.Function):
+    """Takes x, the twelve weights, the residual's three parts, the spans, the seed and the plain options."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         from gpt1_kernels.block.launchers import block_forward
 
-        weights, (*residual, spans, seed, ctx.options) = BlockWeights(*args[:12]), args[12:]
-        cast = _cast_together([weights.qkv, weights.mix, weights.up, weights.down, weights.qkv_bias], x.dtype)
-        out, *saved = block_forward(x, list(weights), cast, *residual, spans, seed, *ctx.options)
-        ctx.save_for_backward(x, spans, seed, *weights, *cast[:4], *saved)
+        qkv, qkv_bias, mix, mix_bias, norm_1, norm_1_bias, up, up_bias, down, down_bias, norm_2, norm_2_bias = args[:12]
+        *residual, spans, seed, ctx.options = args[12:]
+        cast = _cast_together([qkv, mix, up, down, qkv_bias], x.dtype)
+        vectors = [mix_bias, norm_1, norm_1_bias, up_bias, down_bias, norm_2, norm_2_bias]
+        out, *saved = block_forward(x, cast, vectors, *residual, spans, seed, *ctx.options)
+        ctx.save_for_backward(x, spans, seed, *cast[:4], norm_1, up_bias, norm_2, *saved)
+        ctx.matrix_dtype = qkv.dtype
         ctx.mark_non_differentiable(saved[0])
         skip_absent_grads(ctx)
         return out, saved[0]
@@ -119,9 +127,17 @@ class _Block(torch.autograd.Function):
         if grad is None:
             return (None,) * 19
         x, spans, seed, *rest = ctx.saved_tensors
-        layer, heads, attention_keep, residual_keep, _, exact, _ = ctx.options
-        grads = block_backward(
-            *(grad, x, rest[:12], rest[12:16], rest[16:-1], rest[-1], spans, seed),
-            *(layer, heads, attention_keep, residual_keep, exact, list(ctx.needs_input_grad[:13])),
+        layer, _, _, attention_keep, residual_keep, _, exact, _ = ctx.options
+        need = ctx.needs_input_grad
+        needed = [need[0], need[1], need[3], need[7], need[9], any(need[i] for i in _VECTORS)]
+        grad_x, qkv, mix, up, down, sums = block_backward(
+            *(grad, x, rest[:7], rest[7:-1], rest[-1], spans, seed),
+            *(layer, attention_keep, residual_keep, exact, ctx.matrix_dtype, needed),
         )
-        return *grads, *(None,) * 6
+        grads = [grad_x, qkv, None, mix, None, None, None, up, None, down, *[None] * 9]
+        if sums is not None:
+            width, inner = x.shape[1], rest[2].shape[1]
+            parts = sums.split_with_sizes([3 * width, width, width, width, inner, width, width, width])
+            for i, part in zip(_VECTORS, parts, strict=True):
+                grads[i] = part if need[i] else None
+        return tuple(grads)

@@ -154,4 +154,4 @@ def bias_gelu_backward(
 ) -> tuple[Tensor | None, ...]:
     bias = None if bias is None else bias.contiguous()
     grad_x, partial = backward(grad.contiguous(), x.contiguous(), bias, exact, sum_bias)
-    return grad_x, *finish_sums([partial], [bias])
+    return grad_x, finish_sums((partial,), x.dtype if bias is None else bias.dtype)

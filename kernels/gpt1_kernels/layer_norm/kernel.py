@@ -104,11 +104,10 @@ def layer_norm_forward_kernel(
 
 
 @triton.jit
-def _store_partial(partial: tl.tensor, pieces: tl.tuple, WIDTH: tl.constexpr) -> None:
-    if partial is not None:
-        for i in tl.static_range(len(pieces)):
-            column = columns(i, pieces[i].shape[1])
-            tl.store(partial + tl.program_id(0) * WIDTH + column, tl.sum(pieces[i], 0)[None, :], column < WIDTH)
+def _store_sums(sums: tl.tensor, pieces: tl.tuple, WIDTH: tl.constexpr) -> None:
+    for i in tl.static_range(len(pieces)):
+        column = columns(i, pieces[i].shape[1])
+        tl.store(sums + column, tl.sum(pieces[i], 0)[None, :], column < WIDTH)
 
 
 @kernel(grid=lambda a: (a.programs,), candidates=_candidates)
@@ -120,9 +119,7 @@ def layer_norm_backward_kernel(
     weight: tl.tensor,
     grad_x: tl.tensor,
     grad_residual: tl.tensor,
-    x_bias_partial: tl.tensor,
-    weight_partial: tl.tensor,
-    bias_partial: tl.tensor,
+    partial: tl.tensor,
     seed: tl.tensor,
     site: tl.tensor,
     rows: tl.tensor,
@@ -175,9 +172,11 @@ def layer_norm_backward_kernel(
             new_bias += (bias_sums[i] + upstream[i],)
         x_bias_sums, weight_sums, bias_sums = new_x_bias, new_weight, new_bias
 
-    _store_partial(x_bias_partial, x_bias_sums, WIDTH)
-    _store_partial(weight_partial, weight_sums, WIDTH)
-    _store_partial(bias_partial, bias_sums, WIDTH)
+    if partial is not None:
+        mine = partial + tl.program_id(0) * (3 * WIDTH)
+        _store_sums(mine, x_bias_sums, WIDTH)
+        _store_sums(mine + WIDTH, weight_sums, WIDTH)
+        _store_sums(mine + 2 * WIDTH, bias_sums, WIDTH)
 
 
 def _programs(x: Tensor, rows: int, each: int) -> int:
@@ -221,23 +220,23 @@ def backward(
     dropout: Dropout,
     x_dtype: torch.dtype,
     residual_dtype: torch.dtype,
-    sums: list[bool],
-) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    """The gradients of x and the residual, which are one tensor where they are equal, and partial sums.
+    sums: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The gradients of x and the residual, which are one tensor where they are equal.
 
-    `sums` asks for those of x_bias, weight and bias.
+    With `sums`, also partial sums of the gradients of x_bias, weight and bias, side by side.
     """
     width = grad.shape[-1]
     rows = grad.numel() // width
     programs = _programs(grad, rows, each=2)
     grad_residual = torch.empty_like(grad, dtype=residual_dtype)
     grad_x = None if dropout.seed is None and x_dtype == residual_dtype else torch.empty_like(grad, dtype=x_dtype)
-    partials = [inverse_std.new_empty(programs, width) if wanted else None for wanted in sums]
+    partial = inverse_std.new_empty(programs, 3 * width) if sums else None
     layer_norm_backward_kernel(
-        *(grad, normalised, inverse_std, weight, grad_x, grad_residual, *partials, dropout.seed, dropout.site),
+        *(grad, normalised, inverse_std, weight, grad_x, grad_residual, partial, dropout.seed, dropout.site),
         *(rows, programs, dropout.keep, width, piece_width(width)),
     )
-    return grad_residual if grad_x is None else grad_x, grad_residual, partials
+    return grad_residual if grad_x is None else grad_x, grad_residual, partial
 
 
 @launcher
@@ -262,17 +261,15 @@ def layer_norm_backward(
     grad: Tensor,
     normalised: Tensor,
     inverse_std: Tensor,
-    x_bias: Tensor | None,
     weight: Tensor,
-    bias: Tensor,
     seed: Tensor | None,
     keep: int,
     x_dtype: torch.dtype,
-    sums: list[bool],
+    sums: bool,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of x, residual, x_bias, weight and bias. The first is None where it equals the second."""
-    grad_x, grad_residual, partials = backward(
+    """The gradients of x (None where it equals the next), the residual, and x_bias, weight and bias end to end."""
+    grad_x, grad_residual, partial = backward(
         *(grad.contiguous(), normalised, inverse_std, weight.contiguous()),
         *(Dropout(seed, 0, keep), x_dtype, grad.dtype, sums),
     )
-    return None if grad_x is grad_residual else grad_x, grad_residual, *finish_sums(partials, [x_bias, weight, bias])
+    return None if grad_x is grad_residual else grad_x, grad_residual, finish_sums((partial,), weight.dtype)

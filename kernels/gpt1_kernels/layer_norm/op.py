@@ -47,9 +47,9 @@ class _LayerNorm(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> Tensor:
         from gpt1_kernels.layer_norm.kernel import layer_norm_forward
 
-        x, _, x_bias, weight, bias, seed, ctx.keep, _, _ = args
+        x, _, _, weight, _, seed, ctx.keep, _, _ = args
         out, normalised, inverse_std = layer_norm_forward(*args)
-        ctx.save_for_backward(normalised, inverse_std, x_bias, weight, bias, seed)
+        ctx.save_for_backward(normalised, inverse_std, weight, seed)
         ctx.x_dtype = x.dtype
         return out
 
@@ -58,6 +58,7 @@ class _LayerNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         from gpt1_kernels.layer_norm.kernel import layer_norm_backward
 
-        sums = list(ctx.needs_input_grad[2:5])
-        grad_x, grad_residual, *rest = layer_norm_backward(grad, *ctx.saved_tensors, ctx.keep, ctx.x_dtype, sums)
-        return grad_residual if grad_x is None else grad_x, grad_residual, *rest, None, None, None, None
+        needed = ctx.needs_input_grad[2:5]
+        grad_x, grad_residual, sums = layer_norm_backward(grad, *ctx.saved_tensors, ctx.keep, ctx.x_dtype, any(needed))
+        vectors = [sums.view(3, -1)[i] if need else None for i, need in enumerate(needed)]
+        return grad_residual if grad_x is None else grad_x, grad_residual, *vectors, None, None, None, None

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from gpt1_kernels.runtime import devices, tuning
@@ -14,6 +15,7 @@ from gpt1_kernels.runtime.compiling import is_fake
 
 Grid = Callable[[Any], tuple[int, ...]]
 Candidates = Callable[[Any], Mapping[str, Sequence[Config]]]
+Repeat = Callable[[tuple[Any, ...]], None]
 
 TUNE_FROM = 1 << 23  # elements; a smaller launch would time latency, and its winner would be kept for all sizes
 _MAX_PLANS = 8192
@@ -26,7 +28,7 @@ class Kernel:
     `grid` and `candidates` get the arguments as attributes of one object; `grid` gets the tuned constants too. They
     may read scalars and dtypes but no shapes, for their answers are kept. `candidates` gives a list, best guess
     first, for each GPU family that has its own, and for "other". `in_place` names the arguments that are both read
-    and written. The first argument is a tensor, or a tuple of them, and decides the device.
+    and written. The first argument is a tensor, and decides the device.
     """
 
     def __init__(self, function: Any, grid: Grid, candidates: Candidates, in_place: Sequence[str]) -> None:
@@ -34,7 +36,7 @@ class Kernel:
         self.name = function.fn.__name__
 
     def __call__(self, *args: Any) -> None:
-        first = args[0][0] if type(args[0]) is tuple else args[0]
+        first = args[0]
         if is_fake(first):
             return
         device = first.get_device()
@@ -43,15 +45,14 @@ class Kernel:
                 self(*args)
             return
         key = (self, device, _signature(args))
-        if plan := plans.get(key):
-            run, constants = plan
-            run(*args, *constants)
+        if repeat := plans.get(key):
+            repeat(args)
             return
         if len(plans) >= _MAX_PLANS:
             plans.clear()
         plans[key] = self._first_launch(args, first)
 
-    def _first_launch(self, args: tuple[Any, ...], first: Tensor) -> tuple[Any, list[int]] | None:
+    def _first_launch(self, args: tuple[Any, ...], first: Tensor) -> Repeat | None:
         """Launch through Triton's own dispatch, which compiles. Returns the way to repeat it, if there is one."""
         hardware = devices.hardware(first.device)
         named = dict(zip(self.function.arg_names, args, strict=False))
@@ -62,7 +63,7 @@ class Kernel:
         compiled = self.function[grid](*args, **config)
         if interpreting() or hardware.family == "amd":  # AMD's compiler also specialises on the size of a tensor
             return None
-        return compiled[grid], [config[name] for name in self.function.arg_names[len(args) :]]
+        return _repeat(compiled, grid, [config[name] for name in self.function.arg_names[len(args) :]])
 
     def _grid(self, named: dict[str, Any], config: Config) -> tuple[int, ...]:
         return (*self.grid(SimpleNamespace(**named, **config)), 1, 1)[:3]
@@ -90,6 +91,21 @@ class Kernel:
 
 def kernel(*, grid: Grid, candidates: Candidates, in_place: Sequence[str] = ()) -> Callable[[Any], Kernel]:
     return lambda function: Kernel(function, grid, candidates, in_place)
+
+
+def _repeat(compiled: Any, grid: tuple[int, ...], constants: list[int]) -> Repeat:
+    """Straight to the driver's launcher, as Inductor goes. Triton's own wrapper runs only if a profiler hooks it."""
+    driver, settings = triton.runtime.driver.active, triton.knobs.runtime
+    current_stream, device = driver.get_current_stream, driver.get_current_device()
+    run, unhooked = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def repeat(args: tuple[Any, ...]) -> None:
+        if getattr(settings.launch_enter_hook, "calls", settings.launch_enter_hook):
+            compiled[grid](*args, *constants)
+        else:
+            run(*grid, current_stream(device), *unhooked, *args, *constants)
+
+    return repeat
 
 
 def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -42,6 +42,18 @@ def repeated_launches():
     ]
 
 
+def launches_seen_by_a_profiler():
+    x, seen = torch.empty(8, 64, dtype=torch.bfloat16), []
+    with stand_in("h100") as driver:
+        driver.on_launch = lambda launch: seen.append(launch.hooked)
+        for _ in range(2):
+            gpt1_kernels.bias_gelu(x, None)
+        triton.knobs.runtime.launch_enter_hook.add(print)
+        gpt1_kernels.bias_gelu(x, None)
+        triton.knobs.runtime.launch_enter_hook.remove(print)
+    return seen
+
+
 def tuning_story():
     """The second candidate is made the fastest. Returns (timings taken, ROWS launched) at each stage."""
     story, timings, launches = {}, [], []

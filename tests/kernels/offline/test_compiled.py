@@ -30,7 +30,7 @@ def test_the_counts_of_the_papers_step(compiler):
     assert 25 < report["other_gb"] <= 30.5
     assert 10 < report["peak_gb"] <= 11.2
     assert 300 < report["launches"] <= 350
-    assert 30 < report["attention_per_score"] <= 37
+    assert 30 < report["attention_per_score"] <= 37.5  # 36.4 to 37.1, by the version of Triton
     for name, row in triton_kernels(report, *MEMORY_BOUND).items():
         assert row["per_byte"] <= 5, name
 

@@ -21,6 +21,10 @@ def test_a_repeated_launch_is_the_same_launch_unless_the_alignment_changed(compi
     assert misaligned[0] != first[0]
 
 
+def test_a_repeated_launch_skips_tritons_wrapper_unless_a_profiler_hooks_it(compiler):
+    assert compiler(scenarios.launches_seen_by_a_profiler) == [True, False, True]
+
+
 def test_tuning_happens_once_and_is_kept(compiler):
     assert compiler(scenarios.tuning_story) == {
         "small": (0, 8),
