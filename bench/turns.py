@@ -1,4 +1,4 @@
-"""Times two contenders in turn, for where the machine's speed drifts by more than they differ, as a shared CPU's does."""
+"""Times two contenders in turn, for a machine whose speed drifts by more than they differ, as a shared CPU's does."""
 
 import statistics
 import time

@@ -46,8 +46,8 @@ def hardware(device: torch.device) -> Hardware:
 def _family(backend: str, arch: int) -> str:
     if backend != "cuda":
         return "amd"
-    # The rest are the RTX cards and their kin: mma.sync, and 99 KB of shared memory.
-    return "ampere" if arch == 80 else {9: "hopper", 10: "blackwell", 11: "blackwell"}.get(arch // 10, "rtx")
+    # The A100 and every RTX card, whatever its generation, multiply with mma.sync.
+    return {9: "hopper", 10: "blackwell", 11: "blackwell"}.get(arch // 10, "mma.sync")
 
 
 def resident_programs(x: Tensor, wanted: int, each: int, strips: int = 1) -> int:

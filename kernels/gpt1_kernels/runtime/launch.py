@@ -19,6 +19,7 @@ Repeat = Callable[[tuple[Any, ...]], None]
 
 TUNE_FROM = 1 << 23  # elements; a smaller launch would time latency, and its winner would be kept for all sizes
 _MAX_PLANS = 8192
+_OPTIONS = {"enable_fp_fusion": True}  # multiply-adds; Triton 3.9 warns that the default will change
 _SCALARS = {int, float, bool, str, type(None)}
 
 
@@ -60,7 +61,7 @@ class Kernel:
         grid = self._grid(named, config)
         if 0 in grid:
             return None
-        compiled = self.function[grid](*args, **config)
+        compiled = self.function[grid](*args, **config, **_OPTIONS)
         if interpreting() or hardware.family == "amd":  # AMD's compiler also specialises on the size of a tensor
             return None
         return _repeat(compiled, grid, [config[name] for name in self.function.arg_names[len(args) :]])
@@ -76,7 +77,7 @@ class Kernel:
 
         def prepare() -> tuning.Launch:
             scratch = [value.clone() if name in self.in_place else value for name, value in named.items()]
-            return lambda config: self.function[self._grid(named, config)](*scratch, **config)
+            return lambda config: self.function[self._grid(named, config)](*scratch, **config, **_OPTIONS)
 
         # Dtypes and constants make a variant. Lengths do not, so a new length is never tuned again.
         traits = [
