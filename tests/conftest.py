@@ -24,6 +24,7 @@ def _clean_start(monkeypatch):
     """Tests, and the commands they start, run on PyTorch's ops unless they ask for `kernels` or `backend`."""
     monkeypatch.setenv("GPT1_BACKEND", "torch")
     monkeypatch.delenv("GPT1_DISABLE", raising=False)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or a pytest that a test starts takes itself for a worker
     torch.manual_seed(0)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 import shutil
 from fractions import Fraction
 
@@ -181,7 +182,14 @@ def test_pytorch_model_bin(spelling, zipped, model, folder):
     buffers = {"transformer.h.0.attn.bias": torch.ones(1, 1, 24, 24), "transformer.position_ids": torch.arange(24)}
     state = {SPELLINGS[spelling](name): tensor for name, tensor in (model.state_dict() | buffers).items()}
     as_bin(folder, state, _use_new_zipfile_serialization=zipped)
-    assert_same_weights(GPT.from_pretrained(folder), model)
+    try:
+        torch.load(folder / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:  # the newest PyTorch has no safe reader for its oldest format
+        assert not zipped
+        with pytest.raises(ValueError, match=r"before PyTorch 1\.6"):
+            GPT.from_pretrained(folder)
+    else:
+        assert_same_weights(GPT.from_pretrained(folder), model)
 
 
 def test_sharded_bin(model, folder):
