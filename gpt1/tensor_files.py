@@ -43,8 +43,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     except pickle.UnpicklingError as error:
         if "not in the zipfile format" in str(error):
             raise ValueError(
-                f"{path} is not a zip file. If it dates from before PyTorch 1.6, torch {torch.__version__} cannot read "
-                "it safely: load it and call save_pretrained under torch 2.14 or older"
+                f"{path} is damaged, or dates from before PyTorch 1.6. torch {torch.__version__} cannot read so old a "
+                "file safely: load it and call save_pretrained under torch 2.14 or older"
             ) from error
         raise ValueError(f"{path} is damaged, or holds objects other than tensors, which are never loaded") from error
     except Exception as error:  # a cut file fails in whichever layer of the reader meets its end
