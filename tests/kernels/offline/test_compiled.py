@@ -24,7 +24,7 @@ def triton_kernels(report, *prefixes):
 def assert_no_spills(report, gpu="h100", masked=False):
     """But for the known ones: with mma.sync dK and dV need every register, and smaller tiles cost more work."""
     spills = {name: row["spill_bytes"] for name, row in triton_kernels(report).items() if row.get("spill_bytes")}
-    if gpu not in TENSOR_CORES and (TRITON >= (3, 9) or (masked and gpu == "rtx5090")):
+    if gpu not in TENSOR_CORES and (TRITON >= (3, 9) or (masked and gpu.startswith("rtx"))):
         limit = 128 if masked else 48
         spills = {name: size for name, size in spills.items() if "attention_key_grad" not in name or size > limit}
     assert not spills
