@@ -15,7 +15,6 @@ from torch import Tensor
 
 from gpt1_kernels.attention import configs
 from gpt1_kernels.attention.tiles import (
-    LOG2_E,
     Shape,
     first_tile,
     grid,
@@ -28,6 +27,7 @@ from gpt1_kernels.attention.tiles import (
     store_tile,
 )
 from gpt1_kernels.dropout.kernel import boost
+from gpt1_kernels.runtime.constants import LOG2_E
 from gpt1_kernels.runtime.launch import kernel
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from gpt1_kernels.attention import configs
 from gpt1_kernels.attention.tiles import (
-    LOG2_E,
     Shape,
     draw_keep_bits,
     first_tile,
@@ -23,6 +22,7 @@ from gpt1_kernels.attention.tiles import (
 )
 from gpt1_kernels.dropout.kernel import boost
 from gpt1_kernels.dropout.seed import Dropout
+from gpt1_kernels.runtime.constants import LOG2_E
 from gpt1_kernels.runtime.launch import kernel
 
 

@@ -15,7 +15,6 @@ from gpt1_kernels.attention.spans import SPAN_ALIGNMENT
 from gpt1_kernels.dropout.kernel import draw_words
 from gpt1_kernels.runtime.backend import full_precision
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 _SPAN_ALIGNMENT = tl.constexpr(SPAN_ALIGNMENT)
 
 

@@ -6,9 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt1_kernels.runtime.constants import LOG2_E
 from gpt1_kernels.runtime.launch import kernel
-
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt1_kernels.dropout.seed import KEEP_ALL
 from gpt1_kernels.runtime.launch import kernel
 
 
@@ -56,7 +57,7 @@ def drop(values: tl.tensor, bits: tl.tensor, piece: tl.constexpr, KEEP: tl.const
 @triton.constexpr_function
 def boost(keep: int) -> float:
     """The factor on kept values."""
-    return 65536 / keep if keep else 0.0
+    return KEEP_ALL / keep if keep else 0.0
 
 
 def _candidates(_: Any) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from gpt1_kernels.runtime import devices
 from gpt1_kernels.runtime.compiling import launcher
+from gpt1_kernels.runtime.constants import LOG2_E
 from gpt1_kernels.runtime.launch import kernel
 from gpt1_kernels.runtime.sums import finish_sums
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 LINEAR = tl.constexpr(1.5957691216057308)  # 2 sqrt(2 / pi)
 CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
