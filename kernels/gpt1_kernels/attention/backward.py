@@ -38,6 +38,22 @@ def _store_sum(partial: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> Non
 
 
 @triton.jit
+def _store_stats(row_stats: tl.tensor, log_sum: tl.tensor, delta: tl.tensor) -> None:
+    """32 queries' log sums, then their deltas, and so on: one load fetches both, for a whole tile or a half."""
+    query = tl.arange(0, log_sum.shape[0])
+    place = row_stats + query // 32 * 64 + query % 32
+    tl.store(place, log_sum)
+    tl.store(place + 32, delta)
+
+
+@triton.jit
+def _load_stats(row_stats: tl.tensor, QUERIES: tl.constexpr) -> tl.tuple:
+    """The log sums and the deltas, each as [1, QUERIES]."""
+    stats = tl.reshape(tl.load(row_stats + tl.arange(0, 2 * QUERIES)), (QUERIES // 32, 2, 32))
+    return tl.split(tl.reshape(tl.permute(stats, 0, 2, 1), (1, QUERIES, 2)))
+
+
+@triton.jit
 def _query_step(
     grad_q: tl.tensor,
     mine: tl.tuple,
@@ -61,11 +77,13 @@ def _query_step(
     v = load_tile(keys + WIDTH, j, length, 3 * WIDTH, SIZE, BLOCK, RAGGED)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
     grad_weights = tl.dot(upstream, tl.trans(v), input_precision=PRECISION)
-    scores = hide(scores, spans, batch, length, i, j, query, key, DIAGONAL)
+    scores = hide(scores, spans, batch, length, i * BLOCK, j * BLOCK, query, key, DIAGONAL)
     weights = tl.exp2(scores * (LOG2_E * SIZE**-0.5) - log_sum[:, None])
+    if_dropped = weights * -delta[:, None]
+    grad_scores = tl.fma(weights, grad_weights, if_dropped)
     if bits is not None:
-        grad_weights = tl.where(keep_mask(bits, head, tiles, i, j, BLOCK), grad_weights, 0.0)
-    grad_scores = weights * (grad_weights - delta[:, None])
+        # In this form the choice compiles to a predicate on the multiply-add, and takes no instruction of its own.
+        grad_scores = tl.where(keep_mask(bits, head, tiles, i, j, BLOCK, BLOCK), grad_scores, if_dropped)
     return tl.dot(grad_scores.to(k.dtype), k, grad_q, input_precision=PRECISION)
 
 
@@ -78,7 +96,7 @@ def attention_query_grad_kernel(
     out: tl.tensor,
     grad: tl.tensor,
     log_sums: tl.tensor,
-    deltas: tl.tensor,
+    row_stats: tl.tensor,
     grad_qkv: tl.tensor,
     bias_partial: tl.tensor,
     KEEP: tl.constexpr,
@@ -90,7 +108,7 @@ def attention_query_grad_kernel(
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A program owns BLOCK queries and walks their keys, as forward does. It also leaves delta for the other kernel."""
+    """A program owns BLOCK queries and walks their keys, as forward does. It leaves `row_stats` for the next kernel."""
     WIDTH: tl.constexpr = HEADS * SIZE
     b, h, head, order, tiles = locate(length, HEADS, BLOCK)
     i = tiles - 1 - order
@@ -102,8 +120,9 @@ def attention_query_grad_kernel(
     upstream = load_tile(grad + plain, i, length, WIDTH, SIZE, BLOCK, RAGGED)
     output = load_tile(out + plain, i, length, WIDTH, SIZE, BLOCK, RAGGED)
     delta = tl.sum(upstream.to(tl.float32) * output.to(tl.float32), 1) * (KEEP / 65536)
-    tl.store(deltas + rows, delta)
-    mine = (q, upstream, tl.load(log_sums + rows), delta)
+    log_sum = tl.load(log_sums + rows)
+    _store_stats(row_stats + (head * tiles + i) * (2 * BLOCK), log_sum, delta)
+    mine = (q, upstream, log_sum, delta)
 
     keys = qkv + packed + WIDTH
     grad_q = tl.zeros((BLOCK, padded(SIZE)), tl.float32)
@@ -120,36 +139,37 @@ def attention_query_grad_kernel(
 @triton.jit
 def _key_step(
     grads: tl.tuple,
-    mine: tl.tuple,
-    theirs: tl.tuple,
+    operands: tl.tuple,
     bits: tl.tensor,
     spans: tl.tensor,
     place: tl.tuple,
-    i: tl.tensor,
+    step: tl.tensor,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
+    QUERIES: tl.constexpr,
     DIAGONAL: tl.constexpr,
 ) -> tl.tuple:
     """Scores are [key, query] here, so that they feed the next products straight from registers."""
     grad_k, grad_v = grads
-    k, v = mine
-    queries, upstreams, log_sums, deltas = theirs
+    k, v, queries, upstreams, row_stats = operands
     batch, head, tiles, j, length = place
     BLOCK: tl.constexpr = k.shape[0]
-    query, key = tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK)[:, None]
+    query, key = tl.arange(0, QUERIES)[None, :], tl.arange(0, BLOCK)[:, None]
 
-    q = load_tile(queries, i, length, 3 * WIDTH, SIZE, BLOCK, RAGGED)
-    upstream = load_tile(upstreams, i, length, WIDTH, SIZE, BLOCK, RAGGED)
+    q = load_tile(queries, step, length, 3 * WIDTH, SIZE, QUERIES, RAGGED)
+    upstream = load_tile(upstreams, step, length, WIDTH, SIZE, QUERIES, RAGGED)
     scores = tl.dot(k, tl.trans(q), input_precision=PRECISION)
     grad_weights = tl.dot(v, tl.trans(upstream), input_precision=PRECISION)
-    scores = hide(scores, spans, batch, length, i, j, query, key, DIAGONAL)
-    weights = tl.exp2(scores * (LOG2_E * SIZE**-0.5) - tl.load(log_sums + i * BLOCK + query))
-    kept = weights
-    if bits is not None:
-        kept = tl.where(tl.trans(keep_mask(bits, head, tiles, i, j, BLOCK)), weights, 0.0)
-    grad_scores = kept * grad_weights - weights * tl.load(deltas + i * BLOCK + query)
+    scores = hide(scores, spans, batch, length, step * QUERIES, j * BLOCK, query, key, DIAGONAL)
+    log_sum, delta = _load_stats(row_stats + step * (2 * QUERIES), QUERIES)
+    weights = tl.exp2(scores * (LOG2_E * SIZE**-0.5) - log_sum)
+    if bits is None:
+        kept, grad_scores = weights, weights * (grad_weights - delta)
+    else:
+        kept = tl.where(tl.trans(keep_mask(bits, head, tiles, step, j, QUERIES, BLOCK)), weights, 0.0)
+        grad_scores = kept * grad_weights - weights * delta
     grad_v = tl.dot(kept.to(v.dtype), upstream, grad_v, input_precision=PRECISION)
     return tl.dot(grad_scores.to(q.dtype), q, grad_k, input_precision=PRECISION), grad_v
 
@@ -161,8 +181,7 @@ def attention_key_grad_kernel(
     spans: tl.tensor,
     bits: tl.tensor,
     grad: tl.tensor,
-    log_sums: tl.tensor,
-    deltas: tl.tensor,
+    row_stats: tl.tensor,
     grad_qkv: tl.tensor,
     bias_partial: tl.tensor,
     KEEP: tl.constexpr,
@@ -173,23 +192,28 @@ def attention_key_grad_kernel(
     BLOCK: tl.constexpr,
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
+    QUERIES: tl.constexpr,
 ) -> None:
-    """A program owns BLOCK keys and their values, and walks the queries that see them."""
+    """A program owns BLOCK keys and their values, and walks the queries that see them, QUERIES at a time."""
     WIDTH: tl.constexpr = HEADS * SIZE
     b, h, head, j, tiles = locate(length, HEADS, BLOCK)
     place = (b, head, tiles, j, length)
-    packed, rows = b * length * (3 * WIDTH) + h * SIZE, head * tiles * BLOCK
+    packed, plain = b * length * (3 * WIDTH) + h * SIZE, b * length * WIDTH + h * SIZE
     k = load_tile(qkv + packed + WIDTH, j, length, 3 * WIDTH, SIZE, BLOCK, RAGGED)
     v = load_tile(qkv + packed + 2 * WIDTH, j, length, 3 * WIDTH, SIZE, BLOCK, RAGGED)
-    theirs = (qkv + packed, grad + b * length * WIDTH + h * SIZE, log_sums + rows, deltas + rows)
-
-    zeros = tl.zeros((BLOCK, padded(SIZE)), tl.float32)
-    grads = _key_step((zeros, zeros), (k, v), theirs, bits, spans, place, j, WIDTH, SIZE, RAGGED, PRECISION, True)
-    end = tiles
+    operands = (k, v, qkv + packed, grad + plain, row_stats + head * tiles * (2 * BLOCK))
+    end = length
     if spans is not None:
-        end = tl.cdiv(tl.max(load_reach(spans, b, length, j * BLOCK + tl.arange(0, BLOCK))), BLOCK)
-    for i in range(j + 1, end):
-        grads = _key_step(grads, (k, v), theirs, bits, spans, place, i, WIDTH, SIZE, RAGGED, PRECISION, False)
+        end = tl.max(load_reach(spans, b, length, j * BLOCK + tl.arange(0, BLOCK)))
+
+    STEPS: tl.constexpr = BLOCK // QUERIES  # to a tile
+    zeros = tl.zeros((BLOCK, padded(SIZE)), tl.float32)
+    grads = zeros, zeros
+    for part in range(STEPS):  # unrolled, the two halves of the diagonal tile would be interleaved, and spill
+        step = j * STEPS + part
+        grads = _key_step(grads, operands, bits, spans, place, step, WIDTH, SIZE, RAGGED, PRECISION, QUERIES, True)
+    for step in range((j + 1) * STEPS, tl.cdiv(end, QUERIES)):
+        grads = _key_step(grads, operands, bits, spans, place, step, WIDTH, SIZE, RAGGED, PRECISION, QUERIES, False)
 
     grad_k, grad_v = grads[0] * (boost(KEEP) * SIZE**-0.5), grads[1] * boost(KEEP)
     store_tile(grad_qkv + packed + WIDTH, j, grad_k, length, 3 * WIDTH, SIZE, RAGGED)
@@ -213,9 +237,9 @@ def backward(
 ) -> tuple[Tensor, Tensor | None]:
     """The packed gradient, and its partial sums over tokens, for the projection's bias. All tensors are contiguous."""
     shape = Shape.of(qkv)
-    grad_qkv, deltas, partial = torch.empty_like(qkv), torch.empty_like(log_sums), None
+    grad_qkv, row_stats, partial = torch.empty_like(qkv), log_sums.new_empty(2 * log_sums.numel()), None
     if sum_bias:
         partial = log_sums.new_empty(shape.batch * shape.tiles, 3 * shape.heads * shape.head_size)
-    attention_query_grad_kernel(qkv, spans, bits, out, grad, log_sums, deltas, grad_qkv, partial, keep, *shape)
-    attention_key_grad_kernel(qkv, spans, bits, grad, log_sums, deltas, grad_qkv, partial, keep, *shape)
+    attention_query_grad_kernel(qkv, spans, bits, out, grad, log_sums, row_stats, grad_qkv, partial, keep, *shape)
+    attention_key_grad_kernel(qkv, spans, bits, grad, row_stats, grad_qkv, partial, keep, *shape)
     return grad_qkv, partial

@@ -1,7 +1,7 @@
 """Tuning candidates for the attention kernels, best guess first.
 
-Tiles are 64 x 64 on 4 warps. What is left to tune is the depth of the load pipeline, and a register cap that lets one
-more program share a multiprocessor.
+Tiles are 64 x 64 on 4 warps. What is left to tune is the depth of the load pipeline, a register cap that lets one
+more program share a multiprocessor, and whether dK and dV take a tile's queries at once or in halves.
 """
 
 from typing import Any
@@ -41,12 +41,17 @@ def queries(a: Any) -> Table:
 
 def keys(a: Any) -> Table:
     if _is_wide(a):
-        return queries(a)
-    capped = _stages(2, maxnreg=168) + _stages(3)
+        return {"amd": _stages(1, QUERIES=a.BLOCK), "other": _stages(2, num_warps=8, QUERIES=a.BLOCK)}
+    whole = hopper = _stages(3, 2, QUERIES=64)
+    if _is_plain(a):
+        # Under the cap three programs share a multiprocessor. Whole tiles fit it only without dropout.
+        halves = _stages(3, QUERIES=32, maxnreg=168)
+        hopper = whole + halves if a.bits is not None else _stages(2, QUERIES=64, maxnreg=168) + whole[:1] + halves
     return {
-        "amd": _stages(1),
-        "hopper": capped if _is_plain(a) and a.bits is None else _stages(3, 2),
-        "blackwell": _stages(3, 2),
-        # With mma.sync a third stage spills, and on RTX cards leaves shared memory for only one program.
-        "other": _stages(2),
+        "amd": _stages(1, QUERIES=64),
+        "interpreter": whole,
+        "hopper": hopper,
+        "blackwell": whole,
+        # mma.sync takes its operands from registers, so whole tiles spill. With a mask, so does a third stage.
+        "other": _stages(2, 3, QUERIES=32) if _is_plain(a) else _stages(2, QUERIES=32),
     }

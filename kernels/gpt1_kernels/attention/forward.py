@@ -50,14 +50,16 @@ def _attend(
 
     k = load_tile(keys, j, length, 3 * WIDTH, SIZE, BLOCK, RAGGED)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-    scores = hide(scores, spans, batch, length, i, j, query, key, DIAGONAL)
+    scores = hide(scores, spans, batch, length, i * BLOCK, j * BLOCK, query, key, DIAGONAL)
     new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
     weights = tl.exp2(scores * SCALE - new_max[:, None])
     decay = tl.exp2(row_max - new_max)
-    row_sum = row_sum * decay + tl.sum(weights, 1)
+    # Four threads share a row. Each keeps a sum of its own keys (see `keep_mask`), so they meet once, after the loop.
+    own_sum = tl.sum(tl.sum(tl.reshape(weights, (BLOCK, BLOCK // 8, 4, 2)), 3), 1)
+    row_sum = row_sum * tl.reshape(decay, (BLOCK, 1)) + own_sum
     if bits is not None:
         # With a literal zero the compiler selects after rounding, and has to unpack each pair of weights to do so.
-        weights = tl.where(keep_mask(bits, head, tiles, i, j, BLOCK), weights, 0.0 * decay[:, None])
+        weights = tl.where(keep_mask(bits, head, tiles, i, j, BLOCK, BLOCK), weights, 0.0 * decay[:, None])
     v = load_tile(keys + WIDTH, j, length, 3 * WIDTH, SIZE, BLOCK, RAGGED)
     return tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision=PRECISION), new_max, row_sum
 
@@ -91,13 +93,14 @@ def attention_forward_kernel(
     state = (
         tl.zeros((BLOCK, padded(SIZE)), tl.float32),
         tl.full((BLOCK,), -1e30, tl.float32),
-        tl.zeros((BLOCK,), tl.float32),
+        tl.zeros((BLOCK, 4), tl.float32),
     )
     state = _attend(state, q, queries + WIDTH, bits, spans, place, i, WIDTH, SIZE, RAGGED, PRECISION, True)
     for j in range(first_tile(spans, b, length, i, BLOCK), i):
         state = _attend(state, q, queries + WIDTH, bits, spans, place, j, WIDTH, SIZE, False, PRECISION, False)
 
     mixed, row_max, row_sum = state
+    row_sum = tl.sum(row_sum, 1)
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     mixed *= (boost(KEEP) / row_sum)[:, None]
     store_tile(out + b * length * WIDTH + h * SIZE, i, mixed, length, WIDTH, SIZE, RAGGED)

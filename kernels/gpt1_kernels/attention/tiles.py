@@ -56,17 +56,25 @@ def draw_keep_bits(seed: Tensor, site: int, shape: Shape, keep: int) -> Tensor:
 
 @triton.jit
 def keep_mask(
-    bits: tl.tensor, head: tl.tensor, tiles: tl.tensor, i: tl.tensor, j: tl.tensor, BLOCK: tl.constexpr
+    bits: tl.tensor,
+    head: tl.tensor,
+    tiles: tl.tensor,
+    step: tl.tensor,
+    j: tl.tensor,
+    QUERIES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Which scores of tile (i, j) dropout keeps, as [query, key].
+    """Which scores dropout keeps, as [query, key], for the `step`-th QUERIES queries and key tile j.
 
     Tensor cores leave query 16w + 8a + r and key 8n + 2t + e in register 4n + 2a + e of thread 32w + 4r + t. The same
     two numbers are the score's bit and word, so a thread loads one word and tests its bits in order.
     """
-    tile = bits + (head * (tiles * (tiles + 1) // 2) + (i * (i + 1) // 2 + j)) * (2 * BLOCK)
-    words = tl.reshape(tl.load(tile + tl.arange(0, 2 * BLOCK)), (BLOCK // 16, 1, 8, 1, 4, 1))
-    words = tl.reshape(tl.broadcast_to(words, (BLOCK // 16, 2, 8, BLOCK // 8, 4, 2)), (BLOCK, BLOCK))
-    query, key = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    step = tl.cast(step, tl.int32)
+    i, part = step // (BLOCK // QUERIES), step % (BLOCK // QUERIES)
+    start = bits + (head * (tiles * (tiles + 1)) + (i * (i + 1) + 2 * j)) * BLOCK + part * (2 * QUERIES)
+    words = tl.reshape(tl.load(start + tl.arange(0, 2 * QUERIES)), (QUERIES // 16, 1, 8, 1, 4, 1))
+    words = tl.reshape(tl.broadcast_to(words, (QUERIES // 16, 2, 8, BLOCK // 8, 4, 2)), (QUERIES, BLOCK))
+    query, key = tl.arange(0, QUERIES)[:, None], tl.arange(0, BLOCK)[None, :]
     return words & (1 << (key >> 3) * 4 + (query >> 3 & 1) * 2 + (key & 1)) != 0
 
 
@@ -112,7 +120,7 @@ def load_tile(
 ) -> tl.tensor:
     """The `index`-th BLOCK tokens of one head, whose tokens lie STRIDE apart. Zero past the length or the head size."""
     pointers, inside = _tile(base, index, length, STRIDE, SIZE, BLOCK, RAGGED)
-    return tl.load(pointers, inside, other=0.0)
+    return tl.load(pointers, inside, other=0.0) if RAGGED or padded(SIZE) > SIZE else tl.load(pointers)
 
 
 @triton.jit
@@ -155,17 +163,22 @@ def hide(
     spans: tl.tensor,
     batch: tl.tensor,
     length: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     DIAGONAL: tl.constexpr,
 ) -> tl.tensor:
-    """A query sees a key if key <= query < reach[key]. Only diagonal tiles need the first test."""
-    BLOCK: tl.constexpr = scores.shape[0]
+    """A query sees a key if key <= query < reach[key]. Only diagonal tiles need the first test.
+
+    `query` and `key` count from `first_query` and `first_key`, one down the scores' rows and one along them.
+    """
+    if query.shape[0] == 1:
+        # Along a row, bits 1 and 2 of the index come from the thread. Without them it is a literal, not a register.
+        first_query, query = first_query + (query & 6), query & ~6
     if DIAGONAL:
-        scores = tl.where(key <= query, scores, -float("inf"))
+        scores = tl.where(key + (first_key - first_query) <= query, scores, -float("inf"))
     if spans is not None:
-        reach = load_reach(spans, batch, length, key + j * BLOCK) - i * BLOCK
-        scores = tl.where(query < reach, scores, -float("inf"))
+        reach = load_reach(spans, batch, length, first_key + key)
+        scores = tl.where(query < reach - first_query, scores, -float("inf"))
     return scores

@@ -21,13 +21,8 @@ def triton_kernels(report, *prefixes):
     return kernels
 
 
-def assert_no_spills(report, gpu="h100", masked=False):
-    """But for the known ones: with mma.sync dK and dV need every register, and smaller tiles cost more work."""
-    spills = {name: row["spill_bytes"] for name, row in triton_kernels(report).items() if row.get("spill_bytes")}
-    if gpu not in TENSOR_CORES and (TRITON >= (3, 9) or (masked and gpu.startswith("rtx"))):
-        limit = 128 if masked else 48
-        spills = {name: size for name, size in spills.items() if "attention_key_grad" not in name or size > limit}
-    assert not spills
+def assert_no_spills(report):
+    assert not {name: row["spill_bytes"] for name, row in triton_kernels(report).items() if row.get("spill_bytes")}
 
 
 def test_the_counts_of_the_papers_step(compiler):
@@ -51,7 +46,7 @@ def test_each_gpu(compiler, gpu):
     assert len(triton_kernels(report, "attention")) == 3
     if CARDS[gpu].backend != "cuda":
         return
-    assert_no_spills(report, gpu)
+    assert_no_spills(report)
     for name, row in triton_kernels(report, "attention").items():
         assert row["tensor_core"] == TENSOR_CORES.get(gpu, "HMMA") and row["pipelined"], name
     for name, row in triton_kernels(report, "attention", *MEMORY_BOUND).items():
@@ -81,7 +76,7 @@ def test_a_batch_past_the_limit_of_a_grids_second_axis(compiler):
 @pytest.mark.parametrize("gpu", CARDS)
 @pytest.mark.parametrize("dropout", [0.1, 0.0])
 def test_every_candidate(compiler, gpu, dropout):
-    assert_no_spills(compiler(step_cost, gpu, n_layer=2, dropout=dropout, all_candidates=True), gpu)
+    assert_no_spills(compiler(step_cost, gpu, n_layer=2, dropout=dropout, all_candidates=True))
 
 
 @pytest.mark.exhaustive
@@ -90,10 +85,10 @@ def test_every_dtype_and_mask(compiler, gpu, dtype, mask):
     report = compiler(step_cost, gpu, n_layer=1, dtype=dtype, mask=mask, length=512 if mask == "none" else 500)
     assert report["host_reads"] == 0
     if dtype != "fp32":
-        assert_no_spills(report, gpu, masked=mask != "none")
+        assert_no_spills(report)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("gpu", "head_size"), list(itertools.product(["a100", "rtx4090", "h100"], [16, 48, 128])))
 def test_other_head_sizes(compiler, gpu, head_size):
-    assert_no_spills(compiler(step_cost, gpu, n_layer=1, n_head=768 // head_size), gpu)
+    assert_no_spills(compiler(step_cost, gpu, n_layer=1, n_head=768 // head_size))

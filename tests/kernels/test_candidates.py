@@ -1,0 +1,65 @@
+"""Tuning may pick any candidate, so each must be right. Other tests are too small to be tuned, and meet the first."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gpt1_kernels.runtime import choices
+from tests.kernels.support import (
+    DEVICE,
+    assert_accurate,
+    assert_accurate_with_dropout,
+    attention_mask,
+    inputs_for,
+    normal,
+)
+
+MOST = 3  # candidates in any one list
+
+
+@pytest.fixture
+def pick(monkeypatch):
+    """Have every kernel launch its `rank`-th candidate: this GPU's, or in the interpreter those of `family`."""
+    from gpt1_kernels.runtime.launch import Kernel
+
+    def force(rank, family="hopper"):
+        def choose(self, named, first, hardware):
+            table = self.candidates(SimpleNamespace(**named))
+            candidates = table.get(hardware.family if first.is_cuda else family) or table["other"]
+            assert len(candidates) <= MOST
+            return candidates[rank % len(candidates)]
+
+        monkeypatch.setattr(Kernel, "_choose", choose)
+        choices.plans.clear()
+
+    yield force
+    choices.plans.clear()
+
+
+@pytest.mark.parametrize("rank", range(MOST))
+@pytest.mark.parametrize("op", ["causal_attention", "bias_gelu", "residual_layer_norm"])
+def test_each_candidate(pick, op, rank):
+    pick(rank)
+    inputs = {"qkv": normal(1, 128, 3, 1, 64)} if op == "causal_attention" else inputs_for(op, 1, 21, 768)
+    assert_accurate(op, inputs, torch.bfloat16)
+
+
+@pytest.mark.parametrize("rank", range(MOST))
+def test_each_candidate_of_attention_with_dropout(pick, rank):
+    pick(rank)
+    mask = attention_mask(1, 192, 1, torch.bfloat16, 0.3)
+    assert_accurate_with_dropout("causal_attention", {"qkv": normal(1, 192, 3, 1, 64)}, torch.bfloat16, 0.3, mask)
+
+
+@pytest.mark.parametrize("length", [1, 31, 33, 96, 150])
+def test_half_tiles_of_queries_with_masks_and_dropout(pick, length):
+    pick(0, "mma.sync")
+    position = torch.arange(length, device=DEVICE)
+    inputs = {
+        "qkv": normal(2, length, 3, 2, 16),
+        "document_ids": torch.stack([position // 70, position // 20]),
+        "key_mask": normal(2, length) < 1,
+    }
+    mask = attention_mask(2, length, 2, torch.float16, 0.3)
+    assert_accurate_with_dropout("causal_attention", inputs, torch.float16, 0.3, mask)
