@@ -128,7 +128,7 @@ def _children(module: nn.Module, *names: str) -> list[Any]:
     return [module._modules[name] for name in names]
 
 
-def run_as_one_op(blocks: Sequence[Block], x: Tensor, context: Context) -> Tensor | None:
+def run_as_one_op(blocks: Sequence[Block], x: Tensor, context: Context, **options: Any) -> Tensor | None:
     """The blocks' output by the op that fuses across their parts, or None where the parts must be called."""
     if not context.fused or context.cache is not None or context.attentions is not None:
         return None
@@ -148,6 +148,5 @@ def run_as_one_op(blocks: Sequence[Block], x: Tensor, context: Context) -> Tenso
         settings.append((attn.n_head, drop_rate(attn_dropout), rate, ln_1.eps, _GELU_FORMS[context.afn]))
     if any(other != settings[0] for other in settings):
         return None
-    return transformer_blocks(
-        x, weights, BlockSettings(*settings[0]), key_mask=context.key_mask, document_ids=context.document_ids
-    )
+    masks = {"key_mask": context.key_mask, "document_ids": context.document_ids}
+    return transformer_blocks(x, weights, BlockSettings(*settings[0]), **masks, **options)

@@ -15,7 +15,8 @@ from gpt1.block import Block, Cache, Context, drop_rate, op_set, run_as_one_op
 from gpt1.config import Config
 from gpt1.generate import KVCache, generate, stream
 from gpt1.inputs import IGNORE, Inputs, next_token_targets, read_inputs
-from gpt1.plain import is_plain
+from gpt1.plain import is_plain, plain_type
+from gpt1_kernels.embed.op import embedding_for_matmul
 from gpt1_kernels.runtime.checks import check_ids
 
 
@@ -32,6 +33,7 @@ class Output(NamedTuple):
     attentions: tuple[Tensor, ...] | None = None
 
 
+@plain_type
 class Backbone(nn.Module):
     def __init__(self, config: Config, fused: bool) -> None:
         super().__init__()
@@ -55,8 +57,12 @@ class Backbone(nn.Module):
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         cache: KVCache | None = None,
+        for_matmul: bool = False,
     ) -> BackboneOutput:
-        """Inputs are [..., T]. A run of equal `document_ids` is one packed document, with positions of its own."""
+        """Inputs are [..., T]. A run of equal `document_ids` is one packed document, with positions of its own.
+
+        `for_matmul` says that only a matmul will read the result, which may then come in autocast's dtype.
+        """
         inputs = read_inputs(
             *(input_ids, inputs_embeds, attention_mask, token_type_ids, position_ids, document_ids),
             n_embd=self.config.n_embd,
@@ -65,7 +71,8 @@ class Backbone(nn.Module):
             if output_attentions:
                 raise ValueError("output_attentions cannot be combined with a cache")
             inputs = cache.admit(inputs)
-        return run_backbone(self, inputs, self.fused, output_hidden_states, output_attentions, cache)
+        wanted = output_hidden_states, output_attentions
+        return run_backbone(self, inputs, self.fused, *wanted, cache, for_matmul=for_matmul)
 
 
 def run_backbone(
@@ -76,16 +83,17 @@ def run_backbone(
     output_attentions: bool,
     cache: Cache | None = None,
     call: Callable[[Any, Tensor, Context, int], Tensor] = lambda block, *args: block(*args),
+    for_matmul: bool = False,
 ) -> BackboneOutput:
     """The forward pass of a `Backbone`, or of transformers' one, whose blocks need a `call` of their own."""
     attentions: list[Tensor] | None = [] if output_attentions else None
     context = Context(fused, backbone.config.afn, inputs.key_mask, inputs.document_ids, cache, attentions)
     blocks, states = list(backbone.h), []
-    x = _embed(backbone, inputs, fused)
-
     recompute = backbone.gradient_checkpointing and backbone.training and cache is None and not output_attentions
-    whole = not recompute and not output_hidden_states and is_plain(*blocks)
-    if whole and (out := run_as_one_op(blocks, x, context)) is not None:
+    whole = fused and not recompute and not output_hidden_states and is_plain(*blocks)
+
+    x, rounded = _embed(backbone, inputs, fused, whole)
+    if whole and (out := run_as_one_op(blocks, x, context, rounded=rounded, round_output=for_matmul)) is not None:
         x = out
     else:
         for layer, block in enumerate(blocks):
@@ -107,19 +115,18 @@ def _is_bare(table: nn.Embedding) -> bool:
     return table.padding_idx is None and table.max_norm is None and not (table.sparse or table.scale_grad_by_freq)
 
 
-def _embed(backbone: Backbone, inputs: Inputs, fused: bool) -> Tensor:
+def _embed(backbone: Backbone, inputs: Inputs, fused: bool, for_matmul: bool) -> tuple[Tensor, Tensor | None]:
+    """The first block's input. With `for_matmul`, perhaps a copy in autocast's dtype too."""
     tokens, positions, config = backbone.tokens_embed, backbone.positions_embed, backbone.config
     # Packed documents restart their positions, so only they, and explicit positions, may run past the table.
     if inputs.position_ids is None and inputs.shape[-1] > config.n_positions:
         raise ValueError(f"the input has {inputs.shape[-1]} tokens; the model has {config.n_positions} positions")
     if inputs.input_ids is not None and is_plain(tokens, positions) and _is_bare(tokens) and _is_bare(positions):
-        return op_set(fused).embedding(
-            inputs.input_ids,
-            tokens.weight,
-            positions.weight,
-            position_ids=inputs.position_ids,
-            token_type_ids=inputs.token_type_ids,
-            dropout_p=drop_rate(backbone.drop),
+        args = inputs.input_ids, tokens.weight, positions.weight
+        options: dict[str, Any] = {"position_ids": inputs.position_ids, "token_type_ids": inputs.token_type_ids}
+        options["dropout_p"] = drop_rate(backbone.drop)
+        return (
+            embedding_for_matmul(*args, **options) if for_matmul else (op_set(fused).embedding(*args, **options), None)
         )
 
     def look_up(table: nn.Embedding, name: str, ids: Any) -> Tensor:
@@ -131,7 +138,7 @@ def _embed(backbone: Backbone, inputs: Inputs, fused: bool) -> Tensor:
     x = x + look_up(positions, "position_ids", position_ids)
     if inputs.token_type_ids is not None:
         x = x + look_up(tokens, "token_type_ids", inputs.token_type_ids)
-    return backbone.drop(x)
+    return backbone.drop(x), None
 
 
 def language_model_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, fused: bool, reduction: str) -> Tensor:
@@ -195,6 +202,7 @@ class GPT(nn.Module):
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,
             cache=cache,
+            **({"for_matmul": True} if is_plain(self.transformer, self.lm_head) else {}),
         )
         if return_logits is None:
             return_logits = labels is None or not self.training

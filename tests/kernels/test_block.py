@@ -127,3 +127,17 @@ def test_twelve_layers_at_full_width():
 @pytest.mark.gpu
 def test_the_papers_model():
     assert_model_is_accurate(gpt1.Config(**NO_DROPOUT), ids_below(40_478, 4, 512), torch.bfloat16)
+
+
+def test_the_backbones_output_is_rounded_only_where_the_head_alone_reads_it():
+    model = gpt1.GPT(gpt1.Config(vocab_size=50, n_embd=WIDTH, n_layer=1, n_head=HEADS)).to(DEVICE).eval()
+    ids, seen = ids_below(50, 1, 5), []
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        exact, rounded = (model.transformer(ids, for_matmul=flag).last_hidden_state for flag in (False, True))
+        logits = model(ids).logits
+        with model.transformer.register_forward_hook(lambda _, args, out: seen.append(out.last_hidden_state)):
+            assert torch.equal(model(ids).logits, logits)
+        with model.lm_head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            model(ids)
+    assert exact.dtype == torch.float32
+    torch.testing.assert_close([rounded, *seen], [exact.bfloat16(), exact, exact], rtol=0, atol=0)

@@ -3,13 +3,16 @@ import torch
 
 from gpt1_kernels import embedding
 from gpt1_kernels.embed import reference
+from gpt1_kernels.embed.op import embedding_for_matmul
 from tests.kernels.support import (
+    DEVICE,
     as_leaves,
     assert_accurate,
     assert_accurate_with_dropout,
     each_dtype,
     ids_below,
     inputs_for,
+    normal,
     row_mask,
 )
 
@@ -41,3 +44,19 @@ def test_a_bad_id_never_becomes_an_address(monkeypatch):
     out = embedding(**inputs)
     out.sum().backward()
     assert torch.equal(out[0], inputs["positions"][:3])
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["exact", "rounded", "both"])
+def test_the_copy_for_a_matmul_is_the_same_as_a_cast(used):
+    inputs, upstream, results = inputs_for("embedding"), normal(2, 2, 9, 32), []
+    for copied in (True, False):
+        leaves = as_leaves(inputs)
+        torch.manual_seed(1)
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            if copied:
+                outs = embedding_for_matmul(**leaves, dropout_p=0.3)
+            else:
+                outs = (out := embedding(**leaves, dropout_p=0.3)), out.bfloat16()
+        sum((outs[i] * upstream[i]).sum() for i in used).backward()
+        results.append([*outs, leaves["tokens"].grad, leaves["positions"].grad])
+    torch.testing.assert_close(*results, rtol=0, atol=0)

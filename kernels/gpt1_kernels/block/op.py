@@ -53,18 +53,27 @@ def transformer_blocks(
     *,
     key_mask: Tensor | None = None,
     document_ids: Tensor | None = None,
+    rounded: Tensor | None = None,
+    round_output: bool = False,
 ) -> Tensor:
-    """For each block, n = norm_1(x + drop(attention(x))), then x = norm_2(n + drop(mlp(n))). `x` is [B, T, D]."""
+    """For each block, n = norm_1(x + drop(attention(x))), then x = norm_2(n + drop(mlp(n))). `x` is [B, T, D].
+
+    Two options spare casts under autocast. `rounded` is `x` in the matmuls' dtype, and gets its gradient. With
+    `round_output` the result stays in that dtype.
+    """
     _check(x, blocks, settings)
     check_masks(x, key_mask, document_ids)
+    check_shape("rounded", rounded, x.shape)
+    check_device(x.device, rounded=rounded)
     keeps = keep_rate(settings.attention_dropout), keep_rate(settings.residual_dropout)
     shared = make_spans(key_mask, document_ids), draw_seed(x.device, *keeps)
     options = x.shape[0], settings.heads, *keeps, float(settings.eps), settings.approximate == "none"
 
     # Between blocks x is in the matmuls' dtype, and carries the whole gradient. The residual is a more exact copy of
     # it: at first the input itself, then the last LayerNorm's normalised rows, weight and bias.
-    shape, out_dtype, residual = x.shape, x.dtype, (x.detach(), None, None)
-    x = x.flatten(0, 1).to(matmul_dtype(x))
+    shape, narrow, residual = x.shape, matmul_dtype(x), (x.detach(), None, None)
+    out_dtype = narrow if round_output else x.dtype
+    x = (x if rounded is None else rounded).flatten(0, 1).to(narrow)
     for layer, weights in enumerate(blocks):
         dtype = out_dtype if layer == len(blocks) - 1 else x.dtype
         x, normalised = _Block.apply(x, *weights, *residual, *shared, (layer, *options, dtype))

@@ -53,8 +53,13 @@ def _headroom(dtype: torch.dtype) -> float:
     return 4096.0 if dtype == torch.float16 else 1.0
 
 
-def _scaled(grads: list[Tensor | None], factor: Tensor) -> tuple[Tensor | None, ...]:
-    return *[None if grad is None else grad * factor for grad in grads], None, None
+def _scaled(grads: list[Tensor | None], factor: Tensor, dtypes: list[torch.dtype]) -> tuple[Tensor | None, ...]:
+    """Each is rounded to its input's dtype as it is written, where autograd would make a second pass to do so."""
+    scaled = [
+        None if grad is None else torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
+        for grad, dtype in zip(grads, dtypes, strict=True)
+    ]
+    return *scaled, None, None
 
 
 class _TotalLoss(torch.autograd.Function):
@@ -65,7 +70,7 @@ class _TotalLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, options: Any) -> Tensor:
-        ctx.headroom = _headroom(options[0])
+        ctx.headroom, ctx.dtypes = _headroom(options[0]), [hidden.dtype, weight.dtype]
         row_weights = torch.full_like(labels, ctx.headroom, dtype=torch.float32) if any(options[3]) else None
         losses, *grads = chunked_loss(hidden, weight, labels, row_weights, *options)
         ctx.save_for_backward(*grads)
@@ -74,7 +79,7 @@ class _TotalLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _scaled(ctx.saved_tensors, grad / ctx.headroom)
+        return _scaled(ctx.saved_tensors, grad / ctx.headroom, ctx.dtypes)
 
 
 class _RowLosses(torch.autograd.Function):
@@ -90,5 +95,6 @@ class _RowLosses(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         unit = grad.abs().max().clamp(min=1e-30) / _headroom(ctx.options[0])  # brings the weights into fp16's range
-        _, *grads = chunked_loss(*ctx.saved_tensors, grad / unit, *ctx.options)
-        return _scaled(grads, unit)
+        hidden, weight, labels = ctx.saved_tensors
+        _, *grads = chunked_loss(hidden, weight, labels, grad / unit, *ctx.options)
+        return _scaled(grads, unit, [hidden.dtype, weight.dtype])

@@ -41,7 +41,7 @@ def keep_word(seed: tl.tensor, site: tl.tensor, row: tl.tensor, index: tl.tensor
 
 @triton.jit
 def row_bits(seed: tl.tensor, site: tl.tensor, row: tl.tensor, KEEP: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
-    """The bits for `drop`, [len(row), PIECE]. A thread holds 8 columns of each piece, so one word serves it for all."""
+    """For `is_kept`, [len(row), PIECE]. A thread holds 8 columns of each piece, so one word serves it for all."""
     bits = keep_word(seed, site, row[:, None], tl.arange(0, PIECE // 8)[None, :], KEEP)
     # Column j gets word >> j. Interleaving stays within a thread; with a broadcast, 8 threads may each draw the word.
     for i in tl.static_range(3):
@@ -50,8 +50,13 @@ def row_bits(seed: tl.tensor, site: tl.tensor, row: tl.tensor, KEEP: tl.constexp
 
 
 @triton.jit
+def is_kept(bits: tl.tensor, piece: tl.constexpr) -> tl.tensor:
+    return bits & (1 << 8 * piece) != 0
+
+
+@triton.jit
 def drop(values: tl.tensor, bits: tl.tensor, piece: tl.constexpr, KEEP: tl.constexpr) -> tl.tensor:
-    return tl.where(bits & (1 << 8 * piece) != 0, values * boost(KEEP), 0.0)
+    return tl.where(is_kept(bits, piece), values * boost(KEEP), 0.0)
 
 
 @triton.constexpr_function

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt1_kernels.dropout.kernel import drop, row_bits
+from gpt1_kernels.dropout.kernel import boost, drop, is_kept, row_bits
 from gpt1_kernels.runtime.compiling import launcher
 from gpt1_kernels.runtime.launch import kernel
 from gpt1_kernels.runtime.rows import load_rows, piece_width, store_piece
@@ -46,6 +46,7 @@ def _look_up(
 @triton.jit(do_not_specialize=["rows", "vocab", "places"])
 def embedding_forward_kernel(
     out: tl.tensor,
+    rounded: tl.tensor,
     tokens: tl.tensor,
     positions: tl.tensor,
     ids: tl.tensor,
@@ -76,6 +77,8 @@ def embedding_forward_kernel(
         if seed is not None:
             total = drop(total, bits, i, KEEP)
         store_piece(out, row, live, i, total, WIDTH)
+        if rounded is not None:
+            store_piece(rounded, row, live, i, total, WIDTH)
 
 
 @kernel(grid=lambda a: (triton.cdiv(a.rows, a.ROWS),), candidates=_row_candidates)
@@ -90,12 +93,15 @@ def embedding_dropout_kernel(
     PIECE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Forward's mask, applied to the gradient once, so that the sums below have only loads in their loops."""
+    """Forward's mask, applied to the gradient once, so that the sums below have only loads in their loops.
+
+    The boost waits until the sums are made, so nothing is rounded here.
+    """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     upstream = load_rows(grad, row, row < rows, WIDTH, PIECE)
     bits = row_bits(tl.load(seed), 0 * rows, row, KEEP, PIECE)
     for i in tl.static_range(len(upstream)):
-        store_piece(out, row, row < rows, i, drop(upstream[i], bits, i, KEEP), WIDTH)
+        store_piece(out, row, row < rows, i, tl.where(is_kept(bits, i), upstream[i], 0.0), WIDTH)
 
 
 @triton.jit
@@ -154,6 +160,7 @@ def embedding_table_kernel(
     bounds: tl.tensor,
     grad_table: tl.tensor,
     count: tl.tensor,
+    KEEP: tl.constexpr,
     WIDTH: tl.constexpr,
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -168,6 +175,7 @@ def embedding_table_kernel(
     total = _sum_runs(grad, order, start, head_end, column, WIDTH)
     total += _sum_runs(segment_sums, None, head_end // SEGMENT, tail_start // SEGMENT, column, WIDTH)
     total += _sum_runs(grad, order, tail_start, end, column, WIDTH)
+    total *= boost(KEEP)
     tl.store(grad_table + row.to(tl.int64)[:, None] * WIDTH + column, total, live[:, None] & (column < WIDTH))
 
 
@@ -180,16 +188,18 @@ def embedding_forward(
     type_ids: Tensor | None,
     seed: Tensor | None,
     keep: int,
-) -> tuple[Tensor]:
-    """The three kinds of id have one shape."""
+    rounded_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, ...]:
+    """The result, and a copy in `rounded_dtype` if that is given. The three kinds of id have one shape."""
     width = tokens.shape[1]
     out = tokens.new_empty(*ids.shape, width, dtype=torch.promote_types(tokens.dtype, positions.dtype))
+    rounded = None if rounded_dtype is None else torch.empty_like(out, dtype=rounded_dtype)
     lookups = [None if index is None else index.contiguous() for index in (ids, position_ids, type_ids)]
     embedding_forward_kernel(
-        *(out, tokens.contiguous(), positions.contiguous(), *lookups, seed),
+        *(out, rounded, tokens.contiguous(), positions.contiguous(), *lookups, seed),
         *(ids.numel(), tokens.shape[0], positions.shape[0], keep, width, piece_width(width)),
     )
-    return (out,)
+    return out, rounded
 
 
 @launcher
@@ -201,6 +211,7 @@ def embedding_backward(
     seed: Tensor | None,
     keep: int,
     sizes: list[int],
+    dtype: torch.dtype,
     needed: list[bool],
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the two tables, which have `sizes` rows."""
@@ -220,8 +231,10 @@ def embedding_backward(
     segment_sums = grad.new_empty(segments + 1, width, dtype=torch.float32)  # never empty, so never a null pointer
     embedding_segments_kernel(grad, keys, order, segment_sums, segments, width)
 
-    tables = [grad.new_empty(size, width) if need else None for size, need in zip(sizes, needed, strict=True)]
+    tables = [
+        grad.new_empty(size, width, dtype=dtype) if need else None for size, need in zip(sizes, needed, strict=True)
+    ]
     for table, first in zip(tables, (0, sizes[0]), strict=True):
         if table is not None:
-            embedding_table_kernel(grad, order, segment_sums, bounds[first:], table, table.shape[0], width)
+            embedding_table_kernel(grad, order, segment_sums, bounds[first:], table, table.shape[0], keep, width)
     return tuple(tables)

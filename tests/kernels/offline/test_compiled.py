@@ -28,10 +28,10 @@ def assert_no_spills(report):
 def test_the_counts_of_the_papers_step(compiler):
     report = compiler(step_cost, "h100")
     assert report["host_reads"] == report["device_queries"] == 0
-    assert 25 < report["other_gb"] <= 30.5
-    assert 10 < report["peak_gb"] <= 11.2
-    assert 300 < report["launches"] <= 350
-    assert 30 < report["attention_per_score"] <= 37.5  # 36.4 to 37.1, by the version of Triton
+    assert 25 < report["other_gb"] <= 29.7
+    assert 10 < report["peak_gb"] <= 11.05
+    assert 300 < report["launches"] <= 346
+    assert 30 < report["attention_per_score"] <= (35 if TRITON < (3, 9) else 37)
     for name, row in triton_kernels(report, *MEMORY_BOUND).items():
         assert row["per_byte"] <= 5, name
 
