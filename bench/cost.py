@@ -13,6 +13,7 @@ from bench import machine_code
 from bench.ledger import Entry, Ledger, counting
 from bench.standin import CARDS, stand_in
 from gpt1.training.optimizer import AdamW
+from gpt1_kernels import restore_tuning, tuning_choices
 
 MASKS = ("none", "padding", "documents")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -28,6 +29,7 @@ def step_cost(
     mask: str = "none",
     checkpointing: bool = False,
     all_candidates: bool = False,
+    epilogue: bool = False,
     **config: Any,
 ) -> dict[str, Any]:
     """Forward and backward with fp32 weights, then clipping and AdamW. Other keywords are fields of the `Config`."""
@@ -50,6 +52,8 @@ def step_cost(
             return ledger
 
         first = forward_and_backward()  # compiles and tunes
+        if epilogue:
+            restore_tuning({variant: {"EPILOGUE": 1} for variant, way in tuning_choices().items() if "EPILOGUE" in way})
         driver.queries = 0
         step = forward_and_backward()
         with counting(driver) as update:
@@ -100,6 +104,7 @@ def main() -> None:
     parser.add_argument("--mask", choices=MASKS, default="none")
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--all-candidates", action="store_true", help="list the first step, with all that tuning tries")
+    parser.add_argument("--epilogue", action="store_true", help="as if tuning had put GELU inside its matmuls (h100)")
     parser.add_argument("--json", action="store_true")
     options = vars(parser.parse_args())
     as_json = options.pop("json")
@@ -117,7 +122,7 @@ def main() -> None:
     table = Table("kernel", *(column.replace("_", "\n") for column in columns), box=None, pad_edge=False)
     for name, row in kernels.items():
         table.add_row(name.replace("_kernel", ""), *(str(row.get(column, "")) for column in columns))
-    Console(width=150).print(table)
+    Console(width=160).print(table)
     print(
         f"\nCounts for {options['gpu']}, not timings:", *(f"{key} {value}" for key, value in report.items()), sep="\n  "
     )

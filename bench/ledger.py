@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bench.standin import Launch, StandIn
 
@@ -28,7 +29,8 @@ class Entry:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    leaves = [leaf.base if isinstance(leaf, TensorDescriptor) else leaf for leaf in tree_leaves(tree)]
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _size(tree: Any) -> int:
@@ -59,9 +61,8 @@ class Ledger(TorchDispatchMode):
         if name == "cross_entropy_kernel" and arguments["weights"] is not None:
             moved += _size(arguments["logits"])  # the one argument that a kernel both reads and writes
         constants = {key: value for key, value in arguments.items() if key.isupper()}
-        self._add(
-            f"{name} {launch.metadata.hash[:4]}", moved, "attention" in name, launch._replace(arguments=constants)
-        )
+        is_matmul = name.startswith(("attention", "matmul"))
+        self._add(f"{name} {launch.metadata.hash[:4]}", moved, is_matmul, launch._replace(arguments=constants))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__

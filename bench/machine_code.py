@@ -1,6 +1,7 @@
 """Reads an NVIDIA kernel's machine code. Every figure is a static count."""
 
 import functools
+import math
 import re
 import subprocess
 import tempfile
@@ -19,6 +20,7 @@ class MachineCode(NamedTuple):
     spill_bytes: int
     instructions: int
     tensor_core: str  # the matrix instruction, such as HGMMA for Hopper's wgmma
+    serialised: bool  # for want of registers, ptxas made each wgmma wait for the one before
     pipelined: bool  # a loop copies ahead, from global to shared memory
     wide_share: float  # of the bytes moved, the share in 16-byte accesses
     per_byte: float  # instructions per byte moved
@@ -51,14 +53,15 @@ def parse(listing: str) -> MachineCode:
     products = [loop for loop in loops if count(loop, r"\w+MMA") and count(loop, "MUFU.EX2")]
     work = min(products or [loop for loop in loops if count(loop, "STG")] or [opcodes], key=len)
     accesses = [_bytes_moved(opcode) for opcode in work if re.match(r"(LDG|LDGSTS|STG)\.", opcode)]
-    moved = sum(accesses) or 1
+    moved = math.inf if count(opcodes, "UTMA") else sum(accesses) or 1  # descriptors move whole tiles, uncounted
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", listing)[0]
     return MachineCode(
         registers=int(registers),
         spill_bytes=int(stack),
         instructions=len(opcodes),
-        tensor_core=next((opcode.split(".")[0] for opcode in work if re.match(r"\w+MMA", opcode)), ""),
-        pipelined=any(count(loop, "LDGSTS") for loop in loops),
+        tensor_core=next((opcode.split(".")[0] for opcode in opcodes if re.match(r"\w+MMA", opcode)), ""),
+        serialised=0 < count(opcodes, "HGMMA") <= count(opcodes, "WARPGROUP.DEPBAR"),
+        pipelined=any(count(loop, "LDGSTS|UTMALDG") for loop in loops),
         wide_share=round(16 * accesses.count(16) / moved, 2),
         per_byte=round(len(work) / moved, 1),
         per_score=round(len(work) / count(work, "MUFU.EX2"), 1) if products else 0.0,

@@ -148,5 +148,5 @@ def run_as_one_op(blocks: Sequence[Block], x: Tensor, context: Context, **option
         settings.append((attn.n_head, drop_rate(attn_dropout), rate, ln_1.eps, _GELU_FORMS[context.afn]))
     if any(other != settings[0] for other in settings):
         return None
-    masks = {"key_mask": context.key_mask, "document_ids": context.document_ids}
-    return transformer_blocks(x, weights, BlockSettings(*settings[0]), **masks, **options)
+    options |= {"key_mask": context.key_mask, "document_ids": context.document_ids}
+    return transformer_blocks(x, weights, BlockSettings(*settings[0]), **options)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpt1_kernels.runtime.interpreter import correct
 
@@ -63,12 +64,13 @@ def checked_memory():
         region.touch(addresses, np.ravel_multi_index(builder.grid_idx, builder.grid_dim), writing)
 
     def checked_launch(self, *args, **kwargs):
-        regions[:] = [Region(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        leaves = [leaf.base if isinstance(leaf, TensorDescriptor) else leaf for leaf in tree_leaves((args, kwargs))]
+        regions[:] = [Region(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         return launch(self, *args, **kwargs)
 
-    def checked_load(self, pointers, mask, other, *rest):
+    def checked_load(self, pointers, mask, other, *rest, **options):
         check(self, pointers, mask, writing=False)
-        return load(self, pointers, mask, poison(pointers) if other is None else other, *rest)
+        return load(self, pointers, mask, poison(pointers) if other is None else other, *rest, **options)
 
     def checked_store(self, pointers, value, mask, *rest):
         check(self, pointers, mask, writing=True)

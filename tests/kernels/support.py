@@ -1,9 +1,12 @@
 """Inputs for each op, the accuracy rule as an assertion, and the masks that the kernels draw."""
 
+import copy
+
 import pytest
 import torch
 from einops import rearrange
 
+import gpt1
 import gpt1_kernels
 from gpt1_kernels import reference
 from gpt1_kernels.accuracy import compare
@@ -12,6 +15,8 @@ from gpt1_kernels.dropout.seed import KEEP_ALL, draw_seed, keep_rate
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OPS = ["causal_attention", "bias_gelu", "residual_layer_norm", "linear_cross_entropy", "embedding"]
+NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
+SMALL_MODEL = gpt1.Config(vocab_size=100, n_positions=70, n_embd=48, n_layer=3, n_head=2, **NO_DROPOUT)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
 each_op = pytest.mark.parametrize("op", OPS)
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
@@ -66,6 +71,35 @@ def assert_accurate_with_dropout(op, inputs, dtype, p, mask, **options):
         return getattr(reference, op)(**arguments, dropout_mask=mask)
 
     assert_ok(compare(fused, plain, inputs, dtype, **options))
+
+
+def model_gradients(model, ids, dtype, **masks):
+    with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
+        loss = model(ids, labels=ids, **masks).loss
+    (1024 * loss).backward()  # as a loss scale would, for fp16
+    grads = {}
+    for name, parameter in model.named_parameters():
+        assert parameter.grad.dtype == parameter.dtype
+        parts = parameter.grad.double().chunk(3 if "c_attn" in name else 1, -1)
+        grads |= {f"{name} {i}": part for i, part in enumerate(parts)}
+    return grads
+
+
+def assert_model_is_accurate(config, ids, dtype, cast_weights=False, **masks):
+    """Against float64: twice eager's error over all gradients, and three times for any one, with Q, K and V apart."""
+    eager = gpt1.GPT(config, fused=False).to(DEVICE)
+    for parameter in eager.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)  # no gain of one or bias of zero to hide behind
+    eager.to(dtype if cast_weights else torch.float32)
+    fused, exact = copy.deepcopy(eager), copy.deepcopy(eager).double()
+    fused.transformer.fused = True
+    true = model_gradients(exact, ids, None, **masks)
+    ours, theirs = (
+        {name: float((grad - true[name]).norm()) for name, grad in grads.items()}
+        for grads in (model_gradients(model, ids, None if cast_weights else dtype, **masks) for model in (fused, eager))
+    )
+    assert torch.tensor(list(ours.values())).norm() <= 2 * torch.tensor(list(theirs.values())).norm()
+    assert not [name for name in true if not ours[name] <= 3 * theirs[name]]
 
 
 def _bits(p, site, rows, width, seed):

@@ -1,7 +1,5 @@
 """The fused block, and the whole model on it."""
 
-import copy
-
 import pytest
 import torch
 
@@ -9,7 +7,17 @@ import gpt1
 from gpt1_kernels import reference
 from gpt1_kernels.accuracy import compare
 from gpt1_kernels.block import BlockSettings, BlockWeights, transformer_blocks
-from tests.kernels.support import DEVICE, assert_ok, attention_mask, ids_below, normal, row_mask
+from tests.kernels.support import (
+    DEVICE,
+    NO_DROPOUT,
+    SMALL_MODEL,
+    assert_model_is_accurate,
+    assert_ok,
+    attention_mask,
+    ids_below,
+    normal,
+    row_mask,
+)
 
 WIDTH, HEADS = 32, 2
 
@@ -73,43 +81,10 @@ def test_a_weight_of_the_wrong_shape_is_named():
         transformer_blocks(x, [block], BlockSettings(HEADS, 0, 0, 1e-5, "tanh"))
 
 
-def model_gradients(model, ids, dtype, **masks):
-    with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
-        loss = model(ids, labels=ids, **masks).loss
-    (1024 * loss).backward()  # as a loss scale would, for fp16
-    grads = {}
-    for name, parameter in model.named_parameters():
-        assert parameter.grad.dtype == parameter.dtype
-        parts = parameter.grad.double().chunk(3 if "c_attn" in name else 1, -1)
-        grads |= {f"{name} {i}": part for i, part in enumerate(parts)}
-    return grads
-
-
-def assert_model_is_accurate(config, ids, dtype, cast_weights=False, **masks):
-    """Against float64: twice eager's error over all gradients, and three times for any one, with Q, K and V apart."""
-    eager = gpt1.GPT(config, fused=False).to(DEVICE)
-    for parameter in eager.parameters():
-        parameter.data += 0.02 * torch.randn_like(parameter)  # no gain of one or bias of zero to hide behind
-    eager.to(dtype if cast_weights else torch.float32)
-    fused, exact = copy.deepcopy(eager), copy.deepcopy(eager).double()
-    fused.transformer.fused = True
-    true = model_gradients(exact, ids, None, **masks)
-    ours, theirs = (
-        {name: float((grad - true[name]).norm()) for name, grad in grads.items()}
-        for grads in (model_gradients(model, ids, None if cast_weights else dtype, **masks) for model in (fused, eager))
-    )
-    assert torch.tensor(list(ours.values())).norm() <= 2 * torch.tensor(list(theirs.values())).norm()
-    assert not [name for name in true if not ours[name] <= 3 * theirs[name]]
-
-
-NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
-
-
 @pytest.mark.parametrize("cast_weights", [False, True], ids=["autocast", "cast"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_the_whole_model(dtype, cast_weights):
-    config = gpt1.Config(vocab_size=100, n_positions=70, n_embd=48, n_layer=3, n_head=2, **NO_DROPOUT)
-    assert_model_is_accurate(config, ids_below(100, 1, 70), dtype, cast_weights)
+    assert_model_is_accurate(SMALL_MODEL, ids_below(100, 1, 70), dtype, cast_weights)
 
 
 def test_the_whole_model_on_packed_documents_with_a_gpus_tiles(gpu_tiles):

@@ -41,7 +41,8 @@ def queries(a: Any) -> Table:
 
 def keys(a: Any) -> Table:
     if _is_wide(a):
-        return {"amd": _stages(1, QUERIES=a.BLOCK), "other": _stages(2, num_warps=8, QUERIES=a.BLOCK)}
+        step = a.BLOCK if _is_plain(a) else 32
+        return {"amd": _stages(1, QUERIES=step), "other": _stages(2, num_warps=8, QUERIES=step)}
     whole = hopper = _stages(3, 2, QUERIES=64)
     if _is_plain(a):
         # Under the cap three programs share a multiprocessor. Whole tiles fit it only without dropout.

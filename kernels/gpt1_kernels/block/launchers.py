@@ -1,4 +1,4 @@
-"""One block's launches, forward and backward. Matmuls are cuBLAS's; everything between them is fused.
+"""One block's launches, forward and backward. Matmuls are cuBLAS's, but for GELU's epilogue; the rest is fused.
 
 - Biases are added by the kernel that follows the matmul, and their gradients summed by the one that precedes it.
 - The residual's gradient is the accumulator of the matmul that makes the branch's, so it is never added on its own.
@@ -12,7 +12,7 @@ from torch import Tensor
 from gpt1_kernels.attention.backward import backward as attention_backward
 from gpt1_kernels.attention.forward import forward as attention_forward
 from gpt1_kernels.dropout.seed import KEEP_ALL, Dropout
-from gpt1_kernels.gelu import kernel as gelu
+from gpt1_kernels.gelu import projected as gelu
 from gpt1_kernels.layer_norm import kernel as layer_norm
 from gpt1_kernels.runtime.compiling import launcher
 from gpt1_kernels.runtime.matmul import wide_mm
@@ -42,6 +42,7 @@ def block_forward(
     residual_keep: int,
     eps: float,
     exact: bool,
+    try_epilogue: bool,
     out_dtype: torch.dtype,
 ) -> tuple[Tensor | None, ...]:
     """The output, then what backward needs, of which the first is the next block's residual. `x` is [B T, D]."""
@@ -59,8 +60,8 @@ def block_forward(
     branch = torch.mm(mixed, mix_matrix)
     middle, unit_1, scale_1 = layer_norm.forward(branch, mix_bias, stream, norm_1, norm_1_bias, drop_1, eps, x.dtype)
 
-    inner = torch.mm(middle, up_matrix)
-    active = gelu.forward(inner, up_bias, exact)
+    in_epilogue = try_epilogue and gelu.epilogue_wins(middle, up_matrix, down_matrix)
+    active, inner = gelu.forward(middle, up_matrix, up_bias, exact, in_epilogue)
     stream = unit_1, norm_1, norm_1_bias
     branch = torch.mm(active, down_matrix)
     out, unit_2, scale_2 = layer_norm.forward(branch, down_bias, stream, norm_2, norm_2_bias, drop_2, eps, out_dtype)
@@ -100,7 +101,7 @@ def block_backward(
         grad.contiguous(), unit_2, scale_2, norm_2.contiguous(), drop_2, x.dtype, x.dtype, sums
     )
     grad_down = weight_grad(active, branch) if need_down else None
-    branch, up_sums = gelu.backward(F.linear(branch, down_matrix), inner, up_bias.contiguous(), exact, sums)
+    branch, up_sums = gelu.backward(branch, down_matrix, inner, up_bias.contiguous(), exact, sums)
     grad_up = weight_grad(middle, branch) if need_up else None
     stream.addmm_(branch, up_matrix.t())
 

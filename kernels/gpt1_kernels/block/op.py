@@ -67,7 +67,10 @@ def transformer_blocks(
     check_device(x.device, rounded=rounded)
     keeps = keep_rate(settings.attention_dropout), keep_rate(settings.residual_dropout)
     shared = make_spans(key_mask, document_ids), draw_seed(x.device, *keeps)
-    options = x.shape[0], settings.heads, *keeps, float(settings.eps), settings.approximate == "none"
+    exact = settings.approximate == "none"
+    # The epilogue is timed on both passes. It saves another dtype for backward, which a compiler must know beforehand.
+    try_epilogue = not exact and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    options = x.shape[0], settings.heads, *keeps, float(settings.eps), exact, try_epilogue
 
     # Between blocks x is in the matmuls' dtype, and carries the whole gradient. The residual is a more exact copy of
     # it: at first the input itself, then the last LayerNorm's normalised rows, weight and bias.
@@ -136,7 +139,7 @@ class _Block(torch.autograd.Function):
         if grad is None:
             return (None,) * 19
         x, spans, seed, *rest = ctx.saved_tensors
-        layer, _, _, attention_keep, residual_keep, _, exact, _ = ctx.options
+        layer, _, _, attention_keep, residual_keep, _, exact, _, _ = ctx.options
         need = ctx.needs_input_grad
         needed = [need[0], need[1], need[3], need[7], need[9], any(need[i] for i in _VECTORS)]
         grad_x, qkv, mix, up, down, sums = block_backward(

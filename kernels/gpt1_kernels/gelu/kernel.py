@@ -28,14 +28,15 @@ def _gate(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tanh_slope(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    return gate + x * ((gate - gate * gate) * (x * x * (3 * CUBIC) + LINEAR))
+
+
+@triton.jit
 def _slope(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
     """gelu'(x) = gate + x gate'."""
     gate = _gate(x, EXACT)
-    if EXACT:
-        gate_slope = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))
-    else:
-        gate_slope = (gate - gate * gate) * (x * x * (3 * CUBIC) + LINEAR)
-    return gate + x * gate_slope
+    return gate + x * (0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))) if EXACT else tanh_slope(x, gate)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpt1_kernels.runtime import devices, tuning
 from gpt1_kernels.runtime.backend import interpreting
@@ -35,6 +36,11 @@ class Kernel:
     def __init__(self, function: Any, grid: Grid, candidates: Candidates, in_place: Sequence[str]) -> None:
         self.function, self.grid, self.candidates, self.in_place = function, grid, candidates, in_place
         self.name = function.fn.__name__
+
+    @property
+    def source(self) -> str:
+        """Changes whenever the code does."""
+        return "" if interpreting() else self.function.cache_key
 
     def __call__(self, *args: Any) -> None:
         first = args[0]
@@ -86,8 +92,7 @@ class Kernel:
             if isinstance(value, Tensor) or name.isupper()
         ]
         variant = " ".join([hardware.name, self.name, *traits])
-        capturing = first.is_cuda and torch.cuda.is_current_stream_capturing()
-        return tuning.choose(variant, self.function.cache_key, candidates, None if capturing else prepare)
+        return tuning.choose(variant, self.source, candidates, None if tuning.is_capturing(first) else prepare)
 
 
 def kernel(*, grid: Grid, candidates: Candidates, in_place: Sequence[str] = ()) -> Callable[[Any], Kernel]:
@@ -114,10 +119,16 @@ def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
         [
             arg
-            if type(arg) in _SCALARS
-            else _signature(arg)
-            if type(arg) is tuple
+            if (kind := type(arg)) in _SCALARS
+            else _COMPOUND[kind](arg)
+            if kind in _COMPOUND
             else (arg.dtype, arg.data_ptr() & 15)
             for arg in args
         ]
     )
+
+
+_COMPOUND: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    tuple: _signature,
+    TensorDescriptor: lambda arg: (arg.base.dtype, *arg.block_shape),
+}

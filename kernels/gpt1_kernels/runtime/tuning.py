@@ -6,18 +6,21 @@ import json
 import math
 from collections.abc import Callable, Sequence
 
+import torch
 import triton
+from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
 from gpt1_kernels.runtime.choices import Config, chosen
 
 Launch = Callable[[Config], object]
+Prepare = Callable[[], Launch | None]
 _FILE = "gpt1-choice.json"
 _MARGIN = 0.98  # a later candidate has to win by more than the noise
 
 
-def choose(variant: str, source: str, candidates: Sequence[Config], prepare: Callable[[], Launch] | None) -> Config:
-    """`prepare` gives a launch that may be repeated. Without it nothing can be timed now, and the first must do."""
+def choose(variant: str, source: str, candidates: Sequence[Config], prepare: Prepare | None) -> Config:
+    """`prepare` gives a launch that may be repeated. Without one nothing can be timed now, and the first must do."""
     if chosen.get(variant) in candidates:
         return chosen[variant]
     identity = json.dumps([triton.__version__, variant, source, candidates])
@@ -28,11 +31,15 @@ def choose(variant: str, source: str, candidates: Sequence[Config], prepare: Cal
             config = json.load(file)
     if config is None or config not in candidates:
         config = candidates[0]
-        if prepare is not None:
-            config = _fastest(candidates, prepare())
+        if prepare is not None and (launch := prepare()) is not None:
+            config = _fastest(candidates, launch)
             cache.put(json.dumps(config), _FILE, binary=False)
     chosen[variant] = config
     return config
+
+
+def is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _fastest(candidates: Sequence[Config], launch: Launch) -> Config:

@@ -1,5 +1,6 @@
 """What the launch tests run in the compiling process."""
 
+import contextlib
 import tempfile
 from unittest import mock
 
@@ -9,7 +10,7 @@ from triton.runtime.cache import FileCacheManager
 
 import gpt1
 import gpt1_kernels
-from bench.ledger import counting
+from bench.ledger import Ledger, counting
 from bench.standin import stand_in
 from gpt1_kernels.runtime import choices
 
@@ -93,6 +94,44 @@ def tuning_story():
             cache("").put("{", "gpt1-choice.json", binary=False)
             run("damaged cache", 16_384)
     return story
+
+
+def ways_of_gelu():
+    """In each situation: whether the epilogue is chosen, and whether a choice is kept for later processes."""
+    from gpt1_kernels.gelu import projected
+
+    def ask(gpu="h100", rows=8192, times=(2.0, 1.0), agrees=True, mode=contextlib.nullcontext):
+        x, up, down = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(rows, 768), (768, 3072), (3072, 768)])
+        cache, clock = mock.Mock(**{"get_file.return_value": None}), iter(times)
+        with (
+            stand_in(gpu) as driver,
+            mock.patch("gpt1_kernels.runtime.tuning.get_cache_manager", lambda _: cache),
+            mock.patch.object(projected, "_trial", return_value=print if agrees else None),
+            mode(),
+        ):
+            driver.get_benchmarker = lambda: lambda *_, **__: [next(clock)]
+            return projected.epilogue_wins(x, up, down), cache.put.called
+
+    return {
+        "faster": ask(),
+        "level": ask(times=(1.0, 0.99)),
+        "wrong": ask(agrees=False),
+        "small": ask(rows=4096),
+        "not Hopper": ask("a100"),
+        "under a dispatch mode": ask(mode=Ledger),
+    }
+
+
+def launches_with_descriptors():
+    """(variant, whether it went through Triton's wrapper, the input's shape) of three launches."""
+    from gpt1_kernels.gelu import epilogue
+
+    launches, matrix = [], torch.empty(64, 128, dtype=torch.bfloat16)
+    with stand_in("h100") as driver:
+        driver.on_launch = launches.append
+        for rows in (128, 100, 300):
+            epilogue.forward(matrix.new_empty(rows, 64), matrix, torch.empty(128))
+    return [(launch.metadata.hash, launch.hooked, tuple(launch.arguments["x"].shape)) for launch in launches]
 
 
 def buffers_written_while_tuning():

@@ -36,6 +36,17 @@ def test_the_counts_of_the_papers_step(compiler):
         assert row["per_byte"] <= 5, name
 
 
+def test_the_counts_with_gelu_inside_its_matmuls(compiler):
+    report = compiler(step_cost, "h100", epilogue=True)
+    assert 15 < report["other_gb"] <= 17.6 and report["launches"] <= 322 and report["host_reads"] == 0
+    assert_no_spills(report)
+    kernels = triton_kernels(report, "matmul")
+    assert len(kernels) == 2
+    for name, row in kernels.items():
+        assert row["tensor_core"] == "HGMMA" and row["pipelined"] and not row["serialised"], name
+        assert 2 * (row["shared_bytes"] + 1024) <= 228 * 1024, f"two programs of {name} do not fit a multiprocessor"
+
+
 def test_checkpointing_fits_the_step_in_4_gb(compiler):
     assert 1 < compiler(step_cost, "h100", checkpointing=True)["peak_gb"] < 4
 
@@ -48,11 +59,11 @@ def test_each_gpu(compiler, gpu):
         return
     assert_no_spills(report)
     for name, row in triton_kernels(report, "attention").items():
-        assert row["tensor_core"] == TENSOR_CORES.get(gpu, "HMMA") and row["pipelined"], name
+        assert row["tensor_core"] == TENSOR_CORES.get(gpu, "HMMA") and row["pipelined"] and not row["serialised"], name
     for name, row in triton_kernels(report, "attention", *MEMORY_BOUND).items():
-        # Triton 3.6 has every warp copy the same two rows of log sums and deltas, 8 bytes at a time.
-        repeats = name.startswith("attention_key_grad") and TRITON == (3, 6)
-        assert row["wide_share"] >= (0.45 if repeats else 0.85), name
+        # Triton 3.6 copies a half tile's log sums, deltas and bits 4 bytes at a time: 80 beside the tiles' 64.
+        narrow = name.startswith("attention_key_grad") and TRITON == (3, 6) and gpu not in TENSOR_CORES
+        assert row["wide_share"] >= (0.44 if narrow else 0.85), name
 
 
 @pytest.mark.parametrize(
@@ -65,6 +76,11 @@ def test_each_dtype_and_mask_on_h100(compiler, options):
     assert report["host_reads"] == 0
     if options.get("dtype") != "fp32":
         assert_no_spills(report)
+
+
+@pytest.mark.parametrize("gpu", ["a100", "rtx5090"])
+def test_masks_on_the_cards_with_least_room(compiler, gpu):
+    assert_no_spills(compiler(step_cost, gpu, n_layer=1, mask="padding", length=500))
 
 
 def test_a_batch_past_the_limit_of_a_grids_second_axis(compiler):

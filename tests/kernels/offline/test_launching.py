@@ -36,6 +36,23 @@ def test_tuning_happens_once_and_is_kept(compiler):
     }
 
 
+def test_gelu_moves_into_its_matmuls_only_if_that_is_right_and_faster(compiler):
+    assert compiler(scenarios.ways_of_gelu) == {
+        "faster": (True, True),
+        "level": (False, True),
+        "wrong": (False, False),
+        "small": (False, False),
+        "not Hopper": (False, False),
+        "under a dispatch mode": (False, False),
+    }
+
+
+def test_a_repeated_launch_takes_its_own_descriptors(compiler):
+    variants, wrapped, shapes = zip(*compiler(scenarios.launches_with_descriptors), strict=True)
+    assert len(set(variants)) == 1 and wrapped == (True, False, True)
+    assert shapes == ((128, 64), (100, 64), (300, 64))
+
+
 def test_tuning_never_repeats_a_write_in_place(compiler):
     assert compiler(scenarios.buffers_written_while_tuning) == [False, False, True]
 
