@@ -89,13 +89,15 @@ def run_backbone(
     attentions: list[Tensor] | None = [] if output_attentions else None
     context = Context(fused, backbone.config.afn, inputs.key_mask, inputs.document_ids, cache, attentions)
     blocks, states = list(backbone.h), []
-    recompute = backbone.gradient_checkpointing and backbone.training and cache is None and not output_attentions
-    whole = fused and not recompute and not output_hidden_states and is_plain(*blocks)
+    ordinary = cache is None and not output_attentions
+    recompute = backbone.gradient_checkpointing and backbone.training and ordinary
+    whole = fused and ordinary and not recompute and not output_hidden_states and is_plain(*blocks)
 
     x, rounded = _embed(backbone, inputs, fused, whole)
     if whole and (out := run_as_one_op(blocks, x, context, rounded=rounded, round_output=for_matmul)) is not None:
         x = out
     else:
+        del rounded
         for layer, block in enumerate(blocks):
             if output_hidden_states:
                 states.append(x)

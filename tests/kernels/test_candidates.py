@@ -20,13 +20,13 @@ MOST = 3  # candidates in any one list
 
 @pytest.fixture
 def pick(monkeypatch):
-    """Have every kernel launch its `rank`-th candidate: this GPU's, or in the interpreter those of `family`."""
+    """Have every kernel launch its `rank`-th candidate: of `family`, or else of this GPU, or of Hopper."""
     from gpt1_kernels.runtime.launch import Kernel
 
-    def force(rank, family="hopper"):
+    def force(rank, family=None):
         def choose(self, named, first, hardware):
             table = self.candidates(SimpleNamespace(**named))
-            candidates = table.get(hardware.family if first.is_cuda else family) or table["other"]
+            candidates = table.get(family or (hardware.family if first.is_cuda else "hopper")) or table["other"]
             assert len(candidates) <= MOST
             return candidates[rank % len(candidates)]
 
@@ -52,12 +52,12 @@ def test_each_candidate_of_attention_with_dropout(pick, rank):
     assert_accurate_with_dropout("causal_attention", {"qkv": normal(1, 192, 3, 1, 64)}, torch.bfloat16, 0.3, mask)
 
 
-@pytest.mark.parametrize("length", [1, 31, 33, 96, 150])
-def test_half_tiles_of_queries_with_masks_and_dropout(pick, length):
+@pytest.mark.parametrize(("length", "size"), [(1, 16), (31, 16), (33, 16), (96, 16), (150, 16), (150, 128)])
+def test_half_tiles_of_queries_with_masks_and_dropout(pick, length, size):
     pick(0, "mma.sync")
     position = torch.arange(length, device=DEVICE)
     inputs = {
-        "qkv": normal(2, length, 3, 2, 16),
+        "qkv": normal(2, length, 3, 2, size),
         "document_ids": torch.stack([position // 70, position // 20]),
         "key_mask": normal(2, length) < 1,
     }

@@ -85,3 +85,14 @@ def test_no_gradient_is_made_where_none_is_wanted(monkeypatch):
     inputs = as_leaves(inputs_for(OP, 1, 3))
     with torch.no_grad():
         torch.testing.assert_close(linear_cross_entropy(**inputs), reference.linear_cross_entropy(**inputs))
+
+
+@each_dtype
+def test_a_batch_of_upstream_gradients(backend, dtype):
+    inputs = inputs_for("linear_cross_entropy")
+    leaves = [inputs[name].to(dtype).requires_grad_() for name in ("hidden", "weight")]
+    loss, scales = linear_cross_entropy(*leaves, inputs["labels"]), torch.tensor([1.0, -2.0], device=DEVICE)
+    batched = torch.autograd.grad(loss, leaves, scales, retain_graph=True, is_grads_batched=True)
+    for i, scale in enumerate(scales):
+        one = torch.autograd.grad(loss, leaves, scale, retain_graph=True)
+        torch.testing.assert_close([grad[i] for grad in batched], list(one))

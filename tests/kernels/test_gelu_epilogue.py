@@ -9,7 +9,7 @@ import gpt1
 from gpt1_kernels import reference
 from gpt1_kernels.accuracy import compare
 from gpt1_kernels.gelu import epilogue, projected
-from gpt1_kernels.runtime import backend, tuning
+from gpt1_kernels.runtime import backend
 from tests.kernels.support import DEVICE, SMALL_MODEL, assert_model_is_accurate, assert_ok, ids_below, normal
 
 pytestmark = pytest.mark.skipif(
@@ -55,26 +55,14 @@ def test_the_models_own_size():
     assert_accurate(16_384 + 3, 768, 3072)
 
 
-@pytest.fixture
-def launches(gpu_tiles, monkeypatch):
-    """The epilogue wins wherever it is tried, however small the tensors. Gives the passes that ran on it."""
-    seen, choose = [], tuning.choose
-    monkeypatch.setattr(projected, "EPILOGUE_FROM", 0)
-    monkeypatch.setattr(tuning, "choose", lambda name, *args: args[1][1] if "epilogue" in name else choose(name, *args))
-    for name in ("forward", "backward"):
-        run = getattr(epilogue, name)
-        monkeypatch.setattr(epilogue, name, lambda *args, name=name, run=run: seen.append(name) or run(*args))
-    return seen
-
-
 @pytest.mark.parametrize("cast_weights", [False, True], ids=["autocast", "cast"])
-def test_the_whole_model(launches, cast_weights):
+def test_the_whole_model(epilogue_launches, cast_weights):
     assert_model_is_accurate(SMALL_MODEL, ids_below(100, 1, 70), torch.bfloat16, cast_weights)
-    assert launches == 3 * ["forward"] + 3 * ["backward"]
+    assert epilogue_launches == 3 * ["forward"] + 3 * ["backward"]
 
 
 @pytest.mark.parametrize("case", ["fp16", "exact", "no grad", "odd width", "transposed"])
-def test_what_it_cannot_take_stays_on_cublas(launches, case):
+def test_what_it_cannot_take_stays_on_cublas(epilogue_launches, case):
     config = {"exact": {"afn": "gelu_exact"}, "odd width": {"n_embd": 20}}.get(case, {})
     model = gpt1.GPT(gpt1.Config(**{"vocab_size": 10, "n_embd": 16, "n_layer": 1, "n_head": 1} | config)).to(DEVICE)
     if case == "transposed":
@@ -83,7 +71,7 @@ def test_what_it_cannot_take_stays_on_cublas(launches, case):
     dtype = torch.float16 if case == "fp16" else torch.bfloat16
     with torch.autocast(DEVICE.type, dtype), torch.set_grad_enabled(case != "no grad"):
         assert model(ids_below(10, 1, 4)).logits.isfinite().all()
-    assert not launches
+    assert not epilogue_launches
 
 
 def test_the_trial_admits_a_sound_epilogue():

@@ -19,8 +19,11 @@ def step(model, ids):
     return [loss.detach(), *(parameter.grad for parameter in model.parameters())]
 
 
-@pytest.fixture
-def model():
+@pytest.fixture(params=["as tuned", "epilogue"])
+def model(request):
+    """At 16 x 512 it is tuned, and on Hopper GELU's epilogue has its trial. The second one takes it, win or lose."""
+    if request.param == "epilogue":
+        request.getfixturevalue("epilogue_launches")
     return gpt1.GPT(gpt1.Config(n_layer=2)).to(DEVICE)
 
 
@@ -37,7 +40,7 @@ def test_another_gpu_than_the_current_one(op):
 
 
 def test_a_step_never_waits_for_the_gpu(model):
-    ids = ids_below(40_478, 8, 512)
+    ids = ids_below(40_478, 16, 512)
     step(model, ids)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -51,7 +54,7 @@ def test_the_first_call_on_a_cold_tuning_cache_equals_later_ones(model, monkeypa
     monkeypatch.setattr("triton.runtime.cache.FileCacheManager.get_file", _without_choices())
     choices.chosen.clear()
     choices.plans.clear()
-    ids, results = ids_below(40_478, 8, 512), []
+    ids, results = ids_below(40_478, 16, 512), []
     for _ in range(2):
         torch.manual_seed(1)
         results.append(step(model, ids))
@@ -67,12 +70,31 @@ def _without_choices():
 
 
 def test_a_hundred_backward_passes_are_bit_for_bit_the_same(model):
-    ids = ids_below(100, 8, 512)
+    ids = ids_below(100, 16, 512)
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(ids, labels=ids).loss
     first = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
     for _ in range(99):
         assert all(map(torch.equal, first, torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)))
+
+
+def test_a_captured_step_equals_a_plain_one(model):
+    ids, graph, side = ids_below(40_478, 16, 512), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    model.eval()  # no dropout, so that the two can be compared
+
+    def gradients():
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(ids, labels=ids, return_logits=False).loss
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        plain = gradients()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=side):
+        captured = gradients()
+    graph.replay()
+    torch.testing.assert_close(captured, plain, rtol=0, atol=0)
 
 
 def test_replays_of_a_captured_op_draw_different_masks():

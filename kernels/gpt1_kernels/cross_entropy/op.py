@@ -53,13 +53,19 @@ def _headroom(dtype: torch.dtype) -> float:
     return 4096.0 if dtype == torch.float16 else 1.0
 
 
+def _times(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded to `dtype` as it is written, where autograd would make a second pass to do so."""
+    if dtype != grad.dtype:
+        try:
+            return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
+        except RuntimeError:  # a batch of upstream gradients has no `out=`
+            return grad * factor
+    return grad * factor
+
+
 def _scaled(grads: list[Tensor | None], factor: Tensor, dtypes: list[torch.dtype]) -> tuple[Tensor | None, ...]:
-    """Each is rounded to its input's dtype as it is written, where autograd would make a second pass to do so."""
-    scaled = [
-        None if grad is None else torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
-        for grad, dtype in zip(grads, dtypes, strict=True)
-    ]
-    return *scaled, None, None
+    pairs = zip(grads, dtypes, strict=True)
+    return *[None if grad is None else _times(grad, factor, dtype) for grad, dtype in pairs], None, None
 
 
 class _TotalLoss(torch.autograd.Function):

@@ -7,6 +7,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
+import triton
 from torch import Tensor
 
 from gpt1_kernels.gelu import epilogue, kernel
@@ -42,8 +43,9 @@ def epilogue_wins(x: Tensor, up: Tensor, down: Tensor) -> bool:
     hardware = devices.hardware(x.device)
     if hardware.family != "hopper" or not epilogue.can_describe(x, up, down):
         return False
-    variant = f"{hardware.name} gelu_epilogue WIDTH={up.shape[0]} INNER={up.shape[1]}"
-    source = epilogue.matmul_gelu_kernel.source + epilogue.matmul_slope_kernel.source
+    # The code is part of the name, so that a choice restored after an upgrade does not stand in for the trial.
+    source = f"{triton.__version__}-{epilogue.matmul_gelu_kernel.source[:8]}-{epilogue.matmul_slope_kernel.source[:8]}"
+    variant = f"{hardware.name} gelu_epilogue {source} WIDTH={up.shape[0]} INNER={up.shape[1]}"
     # A dispatch mode, such as selective checkpointing, would take the trial's matmuls for the model's.
     can_time = not (interpreting() or tuning.is_capturing(x) or torch._C._len_torch_dispatch_stack())
     with torch.cuda.device_of(x):

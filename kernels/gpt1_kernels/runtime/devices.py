@@ -38,9 +38,12 @@ def hardware(device: torch.device) -> Hardware:
         raise RuntimeError(f"the Triton kernels cannot reach tensors on {device}; move them, or unset GPT1_BACKEND")
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         target = driver.get_current_target()
-        count = driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"]
-    # The driver's class is in the name so that a stand-in's made-up timings never reach a real GPU.
-    return Hardware(_family(target.backend, target.arch), count, f"{type(driver).__name__}-{target.arch}-{count}")
+        properties = driver.utils.get_device_properties(driver.get_current_device())
+    # The driver's class is in the name so that a stand-in's made-up timings never reach a real GPU. An H100 and an
+    # H200 differ only in their memory.
+    count, bus = properties["multiprocessor_count"], properties.get("mem_bus_width", 0)
+    name = f"{type(driver).__name__}-{target.arch}-{count}-{bus}"
+    return Hardware(_family(target.backend, target.arch), count, name)
 
 
 def _family(backend: str, arch: int) -> str:
