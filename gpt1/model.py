@@ -127,9 +127,9 @@ def _embed(backbone: Backbone, inputs: Inputs, fused: bool, for_matmul: bool) ->
         args = inputs.input_ids, tokens.weight, positions.weight
         options: dict[str, Any] = {"position_ids": inputs.position_ids, "token_type_ids": inputs.token_type_ids}
         options["dropout_p"] = drop_rate(backbone.drop)
-        return (
-            embedding_for_matmul(*args, **options) if for_matmul else (op_set(fused).embedding(*args, **options), None)
-        )
+        if for_matmul:
+            return embedding_for_matmul(*args, **options)
+        return op_set(fused).embedding(*args, **options), None
 
     def look_up(table: nn.Embedding, name: str, ids: Any) -> Tensor:
         check_ids(name, ids, table.weight.shape[0])

@@ -1,6 +1,7 @@
-"""What the launch tests run in the compiling process."""
+"""What the offline tests run in the compiling process."""
 
 import contextlib
+import itertools
 import tempfile
 from unittest import mock
 
@@ -10,8 +11,10 @@ from triton.runtime.cache import FileCacheManager
 
 import gpt1
 import gpt1_kernels
+from bench import machine_code
 from bench.ledger import Ledger, counting
 from bench.standin import stand_in
+from gpt1_kernels.dropout.seed import Dropout, draw_seed, keep_rate
 from gpt1_kernels.runtime import choices
 
 
@@ -28,6 +31,25 @@ def variants_over_lengths(lengths):
         if entry.last:
             variants[name.split()[0]] = variants.get(name.split()[0], 0) + 1
     return variants
+
+
+def attention_spills(gpu, dtype, dropout_p, head_size):
+    """The spilled bytes of every candidate of the three passes, with and without a mask and a ragged last tile."""
+    from gpt1_kernels.attention import backward, forward, spans
+
+    spills = {}
+    for length, masked in itertools.product([512, 500], [False, True]):
+        with stand_in(gpu, try_all=True) as driver, counting(driver) as ledger:
+            qkv = torch.empty(64, length, 3, 768 // head_size, head_size, dtype=dtype)
+            seen = spans.make_spans(torch.ones(64, length) if masked else None, None)
+            keep = keep_rate(dropout_p)
+            out, *saved = forward.forward(qkv, seen, Dropout(draw_seed(qkv.device, keep), 0, keep))
+            for sum_bias in (True, False):
+                backward.backward(out, qkv, seen, out, *saved, keep, sum_bias)
+        for name, entry in ledger.entries.items():
+            if name.startswith("attention"):
+                spills[f"{name} {length=} {masked=}"] = machine_code.read(entry.last.binary).spill_bytes
+    return spills
 
 
 def repeated_launches():

@@ -7,8 +7,11 @@ import triton
 
 from bench.cost import DTYPES, MASKS, step_cost
 from bench.standin import CARDS
+from tests.kernels.offline import scenarios
 
 TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+NVIDIA = [name for name, card in CARDS.items() if card.backend == "cuda"]
+HALVES = ("bf16", "fp16")
 TENSOR_CORES = {"h100": "HGMMA", "b200": "UTCHMMA"}
 MEMORY_BOUND = ("gelu", "layer_norm", "cross_entropy", "embedding_forward", "embedding_dropout")
 
@@ -89,10 +92,16 @@ def test_a_batch_past_the_limit_of_a_grids_second_axis(compiler):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("gpu", CARDS)
-@pytest.mark.parametrize("dropout", [0.1, 0.0])
-def test_every_candidate(compiler, gpu, dropout):
-    assert_no_spills(compiler(step_cost, gpu, n_layer=2, dropout=dropout, all_candidates=True))
+@pytest.mark.parametrize(("gpu", "dtype", "dropout"), list(itertools.product(CARDS, HALVES, [0.1, 0.0])))
+def test_every_candidate(compiler, gpu, dtype, dropout):
+    assert_no_spills(compiler(step_cost, gpu, n_layer=2, dtype=dtype, dropout=dropout, all_candidates=True))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("gpu", "dtype", "dropout"), list(itertools.product(NVIDIA, HALVES, [0.1, 0.0])))
+def test_every_attention_candidate_with_every_mask(compiler, gpu, dtype, dropout):
+    spills = compiler(scenarios.attention_spills, gpu, DTYPES[dtype], dropout, 64)
+    assert len(spills) >= 20 and not {name: size for name, size in spills.items() if size}
 
 
 @pytest.mark.exhaustive
