@@ -1,18 +1,24 @@
 """The fused block, and the whole model on it."""
 
+import functools
+import re
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import gpt1
 import gpt1_kernels
 from gpt1_kernels import BlockConfig, BlockParams, LoRA, Norm, Projection, reference
+from gpt1_kernels.block import node
 from gpt1_kernels.block.sites import sites_of
 from gpt1_kernels.testing import compare
 from tests.kernels.support import (
     DEVICE,
     NO_DROPOUT,
     SMALL_MODEL,
+    as_leaves,
     assert_model_is_accurate,
     assert_ok,
     attention_mask,
@@ -127,6 +133,55 @@ def test_frozen_inputs_and_a_second_backward(stack):
     for ending in ("x", "weight", "bias", ("_a", "_b")):
         if names := [name for name in inputs if name.endswith(ending)]:
             torch.testing.assert_close(gradients(names), {name: everything[name] for name in names})
+
+
+def gradient_batches(stack, inputs, monkeypatch):
+    """The gradients, and for each block how many blocks had run backward when its first weight got its own."""
+    finished, arrivals, run = [], {}, node._backward.run
+    monkeypatch.setattr(node._backward, "run", lambda *args, **kwargs: finished.append(1) or run(*args, **kwargs))
+    leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
+    for layer in range(stack.layers):
+        if (weight := leaves[f"qkv_{layer}_weight"]).requires_grad:
+            weight.register_hook(lambda _, layer=layer: arrivals.update({layer: len(finished)}))
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        out = stack(gpt1_kernels, leaves)
+    out.square().sum().backward()
+    return [out, *(leaf.grad for leaf in leaves.values())], arrivals
+
+
+@pytest.mark.unchecked
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_blocks_share_a_node_and_the_same_bits_unless_there_are_gradients_to_exchange(pre_norm, monkeypatch):
+    """Blocks 0 and 3 are frozen: one that backward never reaches, and one that it only passes through."""
+    stack = Stack(5, pre_norm=pre_norm, resid_dropout_p=0.3)
+    inputs = stack.inputs(1, 2)
+    for name, tensor in inputs.items():
+        tensor.requires_grad_(not re.search(r"^x$|(?<!ln)_[03]_|^ln_1_1", name))
+    together, arrivals = gradient_batches(stack, inputs, monkeypatch)
+    assert arrivals == {4: 3, 2: 3, 1: 4}
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    alone, arrivals = gradient_batches(stack, inputs, monkeypatch)
+    assert arrivals == {4: 1, 2: 3, 1: 4}
+    torch.testing.assert_close(together, alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["x", "fc_1_weight"])
+def test_backward_refuses_an_input_that_was_changed_in_place(name):
+    stack = Stack(2)
+    inputs = as_leaves(stack.inputs(1, 2))
+    out = stack(gpt1_kernels, inputs)
+    inputs[name].detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_selective_checkpointing_notices_that_lora_adds_to_a_matmul_that_it_kept():
+    """Were it not to, the adapter's part would be added again when the block is run again."""
+    stack = Stack(1, adapted=("fc",))
+    keep_matmuls = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    out = checkpoint(stack, gpt1_kernels, as_leaves(stack.inputs(1, 2)), use_reentrant=False, context_fn=keep_matmuls)
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        out.sum().backward()
 
 
 def test_a_weight_of_the_wrong_shape_is_named():

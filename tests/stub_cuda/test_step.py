@@ -14,7 +14,7 @@ from gpt1.capture import Recorder
 from gpt1_kernels import linear_cross_entropy
 from gpt1_kernels.common.compute_copies import compute_copy
 from tests.stub_cuda.observe import counting, state
-from tests.stub_cuda.support import DTYPES, counts_of, on_gpu, token_ids, training_step
+from tests.stub_cuda.support import DTYPES, counts_of, forward_and_backward, on_gpu, token_ids, training_step
 
 
 def transformers_gpt():
@@ -239,6 +239,18 @@ def test_shapes_share_one_pool_up_to_the_limit_on_graphs():
         pool_bytes.append(sum(s["total_size"] for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] == pool))
     assert 0 < pool_bytes[-1] < 2 * pool_bytes[0]  # three pools would be near three times the first
     assert [counts_of(lambda ids=ids: graphed(ids)).replays for ids in batches] == [1, 1, 1, 0]
+
+
+def test_blocks_that_share_a_node_free_their_activations_one_by_one():
+    """With a tiny vocabulary the peak is in the blocks' backward pass, where gradients replace activations."""
+    model, ids, peaks = on_gpu(gpt1.GPT, gpt1.Config(n_layer=4, vocab_size=64)), token_ids(batch=8), []
+    for size in 1, 4:
+        with mock.patch("gpt1_kernels.block.op.BLOCKS_IN_A_NODE", size):
+            for _ in range(3):
+                torch.cuda.reset_peak_memory_stats()
+                forward_and_backward(model, ids)
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"])
+    assert peaks[1] <= peaks[0]
 
 
 def test_a_bound_on_the_labels_spares_the_heads_rows_without_a_sync():

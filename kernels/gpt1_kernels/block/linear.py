@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpt1_kernels.block import lora
@@ -32,7 +31,7 @@ class Linear(NamedTuple):
 
     def input_grad(self, grad: Tensor, *, add_to: Tensor | None = None) -> Tensor:
         """With `add_to`, the residual's gradient is the matmul's accumulator, and is never added on its own."""
-        return F.linear(grad, self.weight) if add_to is None else add_to.addmm_(grad, self.weight.t())
+        return torch.mm(grad, self.weight.t()) if add_to is None else add_to.addmm_(grad, self.weight.t())
 
     def weight_grad(self, grad: Tensor, x: Tensor | None) -> Tensor | None:
         """It leaves the matmul in the parameter's own dtype, so it needs no cast."""

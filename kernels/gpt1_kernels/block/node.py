@@ -1,5 +1,6 @@
-"""One block as one autograd node: from parameters to the records that the sublayers take, and back to gradients."""
+"""Consecutive blocks as one autograd node: from parameters to the sublayers' records, and back to gradients."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from gpt1_kernels.common.dropout import Dropout
 from gpt1_kernels.runtime.autograd import first_order, skip_absent_grads
 from gpt1_kernels.runtime.launch import contiguous
 from gpt1_kernels.runtime.planning import planned
-from gpt1_kernels.runtime.private import has_saved_tensor_hooks
+from gpt1_kernels.runtime.private import has_saved_tensor_hooks, take_saved_tensors
 from gpt1_kernels.runtime.records import Layout
 
 
@@ -42,16 +43,24 @@ class Copies(NamedTuple):
     mlp_proj: Tensor | None = None
 
 
-class Inputs(NamedTuple):
-    x: Tensor  # [B T, D], in the compute dtype
-    residual: norm.Residual
+class Layer(NamedTuple):
+    """All that a block takes, but for the two tensors that the block before it makes."""
+
     params: BlockParams  # `ln_1` and `ln_2` are the norms that follow the two sublayers
+    residual_norm: Norm | None  # if the residual's rows are an x_hat, the norm that made them
     copies: Copies
     spans: Tensor | None
     seed: Tensor | None
     sites: Sites
     options: Options
     out_dtype: torch.dtype
+    needs_input: bool  # a gradient for `x`
+
+
+class _Inputs(NamedTuple):
+    x: Tensor  # [B T, D], in the compute dtype
+    rows: Tensor  # of the residual
+    layer: Layer
 
 
 class _Saved(NamedTuple):
@@ -69,15 +78,7 @@ class _Upstream(NamedTuple):
     saved: _Saved
 
 
-class _Differentiable(NamedTuple):
-    """The fields that `Inputs` begins with, so their gradients split into the order of its tensors."""
-
-    x: Tensor
-    residual: norm.Residual
-    params: BlockParams
-
-
-_INPUTS, _SAVED, _DIFFERENTIABLE = Layout(Inputs), Layout(_Saved), Layout(_Differentiable)
+_LAYER, _SAVED, _PARAMS = Layout(Layer), Layout(_Saved), Layout(BlockParams)
 
 
 def copies_of(params: BlockParams, dtype: torch.dtype) -> Copies:
@@ -87,48 +88,68 @@ def copies_of(params: BlockParams, dtype: torch.dtype) -> Copies:
     return Copies(*[compute_copy(operand, dtype) for operand in operands])
 
 
-def run_block(inputs: Inputs) -> tuple[Tensor, norm.Residual]:
-    """The block's output, and the next block's residual.
+def run_node(x: Tensor, rows: Tensor, layers: Sequence[Layer]) -> tuple[Tensor, Tensor]:
+    """The last block's output, and the rows of the next block's residual.
 
-    After a post-norm block the output carries the whole gradient, and the residual is only a more exact copy of it.
+    After a post-norm block the output carries the whole gradient, and the rows are only a more exact copy of it.
     """
-    tensors, constants = _INPUTS.split(inputs)
-    pre_norm, ln_2 = inputs.options.pre_norm, inputs.params.ln_2
-    out, rows = _Block.apply(pre_norm, constants, *tensors)
-    return out, norm.Residual(rows) if pre_norm else norm.Residual(rows, ln_2.weight, ln_2.bias)
+    tensors, constants = [], []
+    for layer in layers:
+        its_tensors, its_constants = _LAYER.split(layer)
+        tensors += its_tensors
+        constants.append(its_constants)
+    return _Blocks.apply(layers[0].options.pre_norm, constants, x, rows, *tensors)
 
 
-class _Block(torch.autograd.Function):
+class _Blocks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pre_norm: bool, constants: list[Any], *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-        (out, rows, (saved, ctx.constants)), plan = _forward.run(tensors, constants)
-        ctx.plan = None if has_saved_tensor_hooks() else plan
+    def forward(
+        ctx: Any, pre_norm: bool, constants: list[list[Any]], x: Tensor, rows: Tensor, *tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        x, rows = x.detach(), rows.detach()  # as the later blocks get them, so that all share a plan
+        saved, passes, is_hooked = [], [], has_saved_tensor_hooks()
+        for its_tensors, its_constants in zip(_by_block(tensors, _LAYER), constants, strict=True):
+            (x, rows, (its_saved, saved_constants)), plan = _forward.run((x, rows, *its_tensors), its_constants)
+            saved += its_saved
+            passes.append((saved_constants, None if is_hooked else plan))
+        ctx.passes = passes
         ctx.save_for_backward(*saved)
         skip_absent_grads(ctx)
         if not pre_norm:
             ctx.mark_non_differentiable(rows)
-        return out, rows
+        return x, rows
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor | None, grad_rows: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return None, None, *[None] * _INPUTS.tensor_count
-        grads, _ = _backward.run((grad, grad_rows, *ctx.saved_tensors), ctx.constants, after=ctx.plan, new=2)
-        return None, None, *grads
+            return (None,) * len(ctx.needs_input_grad)
+        saved = _by_block(take_saved_tensors(ctx), _SAVED)
+        grads: list[Tensor | None] = []
+        for constants, plan in reversed(ctx.passes):
+            tensors = grad, grad_rows, *saved.pop()  # so the activations of a finished block are freed
+            (grad, grad_rows, its_grads), _ = _backward.run(tensors, constants, after=plan, new=2)
+            grads = its_grads + grads
+        return None, None, grad, grad_rows, *grads
 
 
-@planned(_INPUTS)
-def _forward(inputs: Inputs) -> tuple[Tensor, Tensor, Any]:
+def _by_block(tensors: Sequence[Tensor | None], layout: Layout) -> list[Sequence[Tensor | None]]:
+    size = layout.tensor_count
+    return [tensors[start : start + size] for start in range(0, len(tensors), size)]
+
+
+@planned(Layout(_Inputs))
+def _forward(inputs: _Inputs) -> tuple[Tensor, Tensor, Any]:
     """The output, the next residual's rows, and a `_Saved` that has been split."""
-    x, params, options = inputs.x, inputs.params, inputs.options
+    x, rows, layer = inputs
+    params, options = layer.params, layer.options
     check_params(params, x, norm_names=("ln_2", "the next norm") if options.pre_norm else ("ln_1", "ln_2"))
-    block, (rows, weight, bias) = _assemble(inputs), inputs.residual
+    block = _assemble(layer, x.dtype)
     output = launchers.block_forward(
         block=block,
         x=x,
-        residual=norm.Residual(rows.contiguous(), contiguous(weight), contiguous(bias)),
-        out_dtype=inputs.out_dtype,
+        residual=norm.Residual(rows.contiguous(), *[vector.contiguous() for vector in layer.residual_norm or ()]),
+        out_dtype=layer.out_dtype,
         try_epilogue=options.try_epilogue,
     )
     biases = params.qkv.bias, params.attn_proj.bias, params.fc.bias, params.mlp_proj.bias
@@ -137,14 +158,15 @@ def _forward(inputs: Inputs) -> tuple[Tensor, Tensor, Any]:
         x=block.attention.qkv.if_needed(x),
         activations=output.saved,
         residual_dtype=rows.dtype if options.pre_norm else x.dtype,
-        needs_input=x.requires_grad,
+        needs_input=layer.needs_input,
         needs_vectors=any(vector.requires_grad for vector in (*biases, *params.ln_1, *params.ln_2)),
     )
     return output.out, output.saved.mlp_norm.x_hat if output.sum is None else output.sum, _SAVED.split(saved)
 
 
 @planned(Layout(_Upstream))
-def _backward(upstream: _Upstream) -> list[Tensor | None]:
+def _backward(upstream: _Upstream) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
+    """The gradients of `x`, of the residual's rows, and of a `Layer`'s tensors, which begin with the parameters."""
     grad, grad_rows, saved = upstream
     grads = launchers.block_backward(
         block=saved.block,
@@ -156,19 +178,19 @@ def _backward(upstream: _Upstream) -> list[Tensor | None]:
         needs_input=saved.needs_input,
         needs_vectors=saved.needs_vectors,
     )
-    differentiable = _DIFFERENTIABLE.split((grads.x, (grads.sum, None, None), _param_grads(grads, saved.block)))[0]
-    return differentiable + [None] * (_INPUTS.tensor_count - len(differentiable))
+    of_params = _PARAMS.split(_param_grads(grads, saved.block))[0]
+    return grads.x, grads.sum, of_params + [None] * (_LAYER.tensor_count - len(of_params))
 
 
-def _assemble(inputs: Inputs) -> launchers.Block:
+def _assemble(layer: Layer, compute_dtype: torch.dtype) -> launchers.Block:
     """Cast what the matmuls read and has no copy, in one launch, and hand each part its own settings."""
-    params, copies, seed, sites, options = inputs.params, inputs.copies, inputs.seed, inputs.sites, inputs.options
+    params, copies, seed, sites, options = layer.params, layer.copies, layer.seed, layer.sites, layer.options
     projections = {"qkv": params.qkv, "attn_proj": params.attn_proj, "fc": params.fc, "mlp_proj": params.mlp_proj}
     operands = [params.qkv.bias if copies.qkv_bias is None else copies.qkv_bias]
     for name, (weight, _, low_rank) in projections.items():
         operands += [weight if (copy := getattr(copies, name)) is None else copy]
         operands += [] if low_rank is None else [low_rank.a, low_rank.b]
-    cast = iter(in_compute_dtype(operands, inputs.x.dtype))
+    cast = iter(in_compute_dtype(operands, compute_dtype))
     qkv_bias = next(cast)
 
     linears = {}
@@ -191,7 +213,7 @@ def _assemble(inputs: Inputs) -> launchers.Block:
             qkv=linears["qkv"],
             proj=linears["attn_proj"],
             dropout=Dropout.at(sites.attention_weights, seed=seed, p=options.attn_dropout_p),
-            spans=inputs.spans,
+            spans=layer.spans,
             batch=options.batch,
             n_head=options.n_head,
         ),

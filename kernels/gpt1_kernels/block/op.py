@@ -1,4 +1,4 @@
-"""A stack of transformer blocks: checks made once, one dropout seed, and one autograd node a block."""
+"""A stack of transformer blocks: checks made once, one dropout seed, and an autograd node for every few blocks."""
 
 from collections.abc import Sequence
 
@@ -15,8 +15,10 @@ from gpt1_kernels.ops.layer_norm.op import residual_layer_norm
 from gpt1_kernels.runtime import backend
 from gpt1_kernels.runtime.autograd import refuse_func_transforms
 from gpt1_kernels.runtime.checks import check_choice, check_device, check_fraction, check_shape
+from gpt1_kernels.runtime.private import has_saved_tensor_hooks
 
 _PARTS = ("attention", "bias_gelu", "layer_norm")
+BLOCKS_IN_A_NODE = 4  # twelve save the host only 2% more, and hold three times the gradients
 
 
 def can_fuse_blocks(x: Tensor, heads: int) -> bool:
@@ -57,8 +59,7 @@ def transformer_blocks(
     Two options spare casts under autocast. `compute_copy` is `x` in the compute dtype, and gets its gradient. With
     `out_in_compute_dtype` the result stays in that dtype.
     """
-    from gpt1_kernels.block.node import Inputs, Options, copies_of, run_block
-    from gpt1_kernels.block.norm import Residual
+    from gpt1_kernels.block.node import Layer, Options, copies_of, run_node
 
     refuse_func_transforms()
     _check_config(config, width=x.shape[2])
@@ -84,29 +85,44 @@ def transformer_blocks(
     shape, compute_dtype = x.shape, backend.compute_dtype(x)
     last_dtype = compute_dtype if out_in_compute_dtype else x.dtype
     if final_norm is None:
-        residual = Residual(x.detach())
+        rows = x.detach()
         x = x if compute_copy is None else compute_copy
     else:
         # Each norm moves back, to follow the sublayer before it. Then a pre-norm block has a post-norm block's order.
         x, rows = residual_layer_norm(x.flatten(0, 1), None, *blocks[0].ln_1, eps=config.eps, return_sum=True)
-        residual = Residual(rows)
         following = [*(block.ln_1 for block in blocks[1:]), final_norm]
         blocks = [
             BlockParams(block.qkv, block.attn_proj, block.ln_2, block.fc, block.mlp_proj, after)
             for block, after in zip(blocks, following, strict=True)
         ]
     x = x.flatten(0, -2).to(compute_dtype)
-    for layer, params in enumerate(blocks):
-        out_dtype = last_dtype if layer == len(blocks) - 1 else compute_dtype
-        copies = copies_of(params, compute_dtype)
-        inputs = Inputs(x, residual, params, copies, spans, seed, sites_of(layer), options, out_dtype)
+
+    def layer(index: int, *, needs_input: bool) -> Layer:
+        params = blocks[index]
+        residual_norm = blocks[index - 1].ln_2 if index and final_norm is None else None
+        copies, out_dtype = copies_of(params, compute_dtype), last_dtype if index == len(blocks) - 1 else compute_dtype
+        return Layer(params, residual_norm, copies, spans, seed, sites_of(index), options, out_dtype, needs_input)
+
+    start, most = 0, 1 if recompute else _most_blocks_in_a_node()
+    while start < len(blocks):
+        # Until something needs a gradient each block runs alone, so that a frozen one saves nothing.
+        end = min(start + (most if x.requires_grad else 1), len(blocks))
+        args = x, rows, [layer(index, needs_input=x.requires_grad) for index in range(start, end)]
         if recompute:  # the seed is an input, so there is no random state to keep
-            x, residual = torch.utils.checkpoint.checkpoint(
-                run_block, inputs, use_reentrant=False, preserve_rng_state=False
-            )
+            x, rows = torch.utils.checkpoint.checkpoint(run_node, *args, use_reentrant=False, preserve_rng_state=False)
         else:
-            x, residual = run_block(inputs)
+            x, rows = run_node(*args)
+        start = end
     return x.view(shape)
+
+
+def _most_blocks_in_a_node() -> int:
+    """Fewer nodes cost the host less. But a node hands over its gradients together, and unpacks all it saved at once.
+
+    The first would delay DDP's gradient exchange; the second would bring back several blocks' offloaded activations.
+    """
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return 1 if is_distributed or has_saved_tensor_hooks() or not torch.is_grad_enabled() else BLOCKS_IN_A_NODE
 
 
 def _projections(block: BlockParams) -> tuple[Projection, ...]:

@@ -29,6 +29,7 @@ from torch.overrides import TorchFunctionMode
 from gpt1_kernels.runtime.choices import plans, remember_plan
 from gpt1_kernels.runtime.private import (
     allocate_on_gpu,
+    below_autograd,
     current_gpu,
     in_dispatch_mode,
     no_autocast,
@@ -71,7 +72,7 @@ class Planned:
         """
         if torch.compiler.is_compiling() or in_dispatch_mode() or not _is_ordinary(tensors[0]):
             return self._as_written(tensors, constants), None
-        with no_autocast():
+        with no_autocast(), below_autograd():
             if after is None:
                 entry = _look_up(self, tensors, self._layout.fixed(constants))
             else:

@@ -85,9 +85,25 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Ops keep no account of views and versions, as inside a custom op. For code that writes only to its own tensors.
+
+    A dispatch mode sees those tensors too: selective checkpointing learns from their versions that one has changed.
+    """
+    return contextlib.nullcontext() if in_dispatch_mode() else torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 def is_last_backward() -> bool:
     """Whether this backward pass will free the graph, so that nothing reads its saved tensors again."""
     return not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def take_saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    """`ctx.saved_tensors`. Unless the graph is retained, the node lets go of them now, and not when it has finished."""
+    tensors = ctx.saved_tensors
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
+    return tensors
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -129,8 +145,9 @@ def stop_timing(replica: nn.parallel.DistributedDataParallel) -> None:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling this module runs anything besides its class's `forward`, global hooks apart."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
+    own = module.__dict__  # a Module's attributes are slow to read, and a step asks this of 150 modules
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return bool(hooks) or "forward" in own
 
 
 def has_global_hooks() -> bool:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from gpt1_kernels.runtime.private import no_autocast
+from gpt1_kernels.runtime.private import below_autograd, no_autocast
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -76,8 +76,8 @@ class Layout:
 def launcher(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Mark a function that launches kernels. It takes keywords, and returns a new tensor or a record of them.
 
-    It runs with autocast off. Dynamo cannot trace it, so it is also the custom op `torch.ops.gpt1.<name>`. That wrapper
-    costs several launches' worth of host time, so eager calls go round it. The function is its own fake
+    It runs below autocast and autograd. Dynamo cannot trace it, so it is also the custom op `torch.ops.gpt1.<name>`.
+    That wrapper costs several launches' worth of host time, so eager calls go round it. The function is its own fake
     implementation: on fake tensors, launches are skipped.
     """
     hints = typing.get_type_hints(function)
@@ -103,7 +103,7 @@ def launcher(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
             tensors, constants = inputs.split([arguments[name] for name in names])
             result = op(tensors, *constants)
             return result if outputs is None else outputs.join(result)
-        with no_autocast():
+        with no_autocast(), below_autograd():
             return function(**arguments)  # type: ignore[call-arg]
 
     return call  # type: ignore[return-value]
