@@ -215,7 +215,7 @@ def test_questions_may_have_fewer_choices(load):
     [
         (REVIEWS, "", " is empty"),
         (REVIEWS, "text,label\n", " has no examples"),
-        (REVIEWS, b"PK\x03\x04", " is a binary file (application/zip)"),
+        (REVIEWS, b"PK\x03\x04", " is a PDF, RTF, zip or tar file"),
         (REVIEWS, "review,label\na,b\n", ", line 1: no column is named 'text'; there are 'review', 'label'"),
         (REVIEWS, "text,stars\na,b\n", ", line 1: no column is named 'label'"),
         (REVIEWS, "text,label,label\na,b,c\n", ", line 1: 2 columns are named 'label'"),

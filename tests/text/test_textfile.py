@@ -6,9 +6,14 @@ import tarfile
 
 import pytest
 
-from gpt1.io.textfile import read_text as read
+from gpt1.io.textfile import open_text
 
 TEXT = "“The calèche costs €5,” said she—twice.\n\nCAFÉ” is valid UTF-8 by accident.\n"
+
+
+def read(path, encoding=None):
+    with open_text(path, encoding) as file:
+        return file.read()
 
 
 @pytest.fixture
@@ -66,15 +71,20 @@ def test_another_script_among_ascii_is_refused_until_its_encoding_is_named(saved
     assert read(saved(text.encode(encoding)), encoding) == text
 
 
-def test_a_character_across_two_blocks_is_not_a_fault(saved, caplog):
-    text = "a" + "é" * 600_000
+@pytest.mark.parametrize("text", ["a" + "é" * 600_000, "a" * (2**20 - 1) + "é"], ids=["many", "the only one"])
+def test_a_character_across_two_blocks_is_not_a_fault(saved, caplog, text):
     assert read(saved(text.encode())) == text
     assert not caplog.messages
 
 
-def test_utf8_with_a_pasted_line_keeps_both(saved, caplog):
-    assert read(saved(TEXT.encode() + b"na\xefve \x81")) == TEXT + "naïve \x81"
-    assert "2 of its bytes" in caplog.text
+@pytest.mark.parametrize("text", [TEXT, TEXT * 20_000], ids=["in the sample", "beyond it"])
+def test_utf8_with_a_pasted_line_keeps_both(saved, caplog, text):
+    assert read(saved(text.encode() + b"na\xefve \x81")) == text + "naïve \x81"
+    assert len(caplog.messages) == 1 and "book.txt has bytes that do not fit" in caplog.text
+
+
+def test_utf8_with_a_cut_character_is_not_taken_for_another_script(saved):
+    assert read(saved(TEXT.encode() * 2 + "“so”".encode()[:-1] + b"\n")) == TEXT * 2 + "“soâ€\n"
 
 
 @pytest.mark.parametrize("content", [b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, gzip.compress(b"", mtime=0)])
@@ -89,9 +99,9 @@ def test_a_stray_control_character_is_still_text(saved):
 def test_a_stated_encoding_replaces_the_guess_but_not_a_mark(saved):
     text = "Все счастливые семьи похожи друг на друга"
     assert read(saved(text.encode("cp1251")), "cp1251") == read(saved(text.encode("utf-16")), "cp1251") == text
-    with pytest.raises(ValueError, match=r"book\.txt is not valid utf-8"):
+    with pytest.raises(ValueError, match=r"book\.txt is not valid UTF8"):
         read(saved(text.encode("cp1251")), "UTF8")
-    with pytest.raises(ValueError, match=r"book\.txt has no byte order mark.* utf-16-le"):
+    with pytest.raises(ValueError, match=r"book\.txt is not valid UTF-16 .*BOM"):
         read(saved(text.encode("utf-16-le")), "UTF-16")
     with pytest.raises(ValueError, match="'klingon' is not the name"):
         read(saved(b"text"), "klingon")
@@ -100,7 +110,9 @@ def test_a_stated_encoding_replaces_the_guess_but_not_a_mark(saved):
 def tar_archive():
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
-        tar.addfile(tarfile.TarInfo("book.txt"))
+        member = tarfile.TarInfo("book.txt")
+        member.size = 2**20  # so that the archive is nearly all text
+        tar.addfile(member, io.BytesIO(b"a" * member.size))
     return archive.getvalue()
 
 
