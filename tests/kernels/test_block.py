@@ -135,6 +135,18 @@ def test_frozen_inputs_and_a_second_backward(stack):
             torch.testing.assert_close(gradients(names), {name: everything[name] for name in names})
 
 
+def test_recomputing_takes_features_that_were_made_in_inference_mode():
+    stack, grads = Stack(1), []
+    inputs = as_leaves(stack.inputs(1, 2))
+    with torch.inference_mode():
+        inputs["x"] = inputs["x"].clone()
+    for recompute in (False, True):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            out = stack(gpt1_kernels, inputs, recompute=recompute)
+        grads += torch.autograd.grad(out.square().sum(), inputs["fc_0_weight"])
+    assert torch.equal(*grads)
+
+
 def gradient_batches(stack, inputs, monkeypatch):
     """The gradients, and for each block how many blocks had run backward when its first weight got its own."""
     finished, arrivals, run = [], {}, node._backward.run

@@ -88,8 +88,8 @@ def copies_of(params: BlockParams, dtype: torch.dtype) -> Copies:
     return Copies(*[compute_copy(operand, dtype) for operand in operands])
 
 
-def run_node(x: Tensor, rows: Tensor, layers: Sequence[Layer]) -> tuple[Tensor, Tensor]:
-    """The last block's output, and the rows of the next block's residual.
+def run_node(stream: tuple[Tensor, Tensor], layers: Sequence[Layer]) -> tuple[Tensor, Tensor]:
+    """From the first block's input and the rows of its residual, to the same for the block after the last.
 
     After a post-norm block the output carries the whole gradient, and the rows are only a more exact copy of it.
     """
@@ -98,7 +98,7 @@ def run_node(x: Tensor, rows: Tensor, layers: Sequence[Layer]) -> tuple[Tensor, 
         its_tensors, its_constants = _LAYER.split(layer)
         tensors += its_tensors
         constants.append(its_constants)
-    return _Blocks.apply(layers[0].options.pre_norm, constants, x, rows, *tensors)
+    return _Blocks.apply(layers[0].options.pre_norm, constants, *stream, *tensors)
 
 
 class _Blocks(torch.autograd.Function):

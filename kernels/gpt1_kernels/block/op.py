@@ -107,7 +107,7 @@ def transformer_blocks(
     while start < len(blocks):
         # Until something needs a gradient each block runs alone, so that a frozen one saves nothing.
         end = min(start + (most if x.requires_grad else 1), len(blocks))
-        args = x, rows, [layer(index, needs_input=x.requires_grad) for index in range(start, end)]
+        args = (x, rows), [layer(index, needs_input=x.requires_grad) for index in range(start, end)]
         if recompute:  # the seed is an input, so there is no random state to keep
             x, rows = torch.utils.checkpoint.checkpoint(run_node, *args, use_reentrant=False, preserve_rng_state=False)
         else:
