@@ -98,3 +98,13 @@ def test_the_single_ops_compile_as_one_graph():
 def test_the_model_compiles_with_inductor(where):
     model, ids = tiny_model(0.0), ids_below(30, 2, 8)
     torch.testing.assert_close(step(model, torch.compile(model, fullgraph=True), ids), step(model, model, ids))
+
+
+def test_compiled_autograd_gives_the_same_gradients():
+    torch.manual_seed(0)
+    model, ids = tiny_model(dropout=0.0), torch.arange(4, device=DEVICE)[None]
+    loss = model(ids, labels=ids).loss
+    expected = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close([param.grad for param in model.parameters()], list(expected))

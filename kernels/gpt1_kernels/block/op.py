@@ -98,8 +98,9 @@ def transformer_blocks(
     x = x.flatten(0, -2).to(compute_dtype)
 
     def layer(index: int, *, needs_input: bool) -> Layer:
-        params = blocks[index]
-        residual_norm = blocks[index - 1].ln_2 if index and final_norm is None else None
+        params, residual_norm = blocks[index], None
+        if index and final_norm is None:  # its gradient comes through `x`, to the block that owns it
+            residual_norm = Norm(*[vector.detach() for vector in blocks[index - 1].ln_2])
         copies, out_dtype = copies_of(params, compute_dtype), last_dtype if index == len(blocks) - 1 else compute_dtype
         return Layer(params, residual_norm, copies, spans, seed, sites_of(index), options, out_dtype, needs_input)
 
