@@ -45,7 +45,8 @@ def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> Iter
                 if encoding != "utf-8" and not head.startswith(_BYTE_ORDER_MARKS):
                     name = encoding.upper().replace("CP", "Windows-")
                     _report(f"{path}: reading it as {name}. If that is wrong, name its encoding with --encoding")
-                codecs.register_error(errors := f"gpt1.{hash(path)}", partial(_read_stray_byte, path))
+                errors = f"gpt1.{hash(path)}"  # a handler for each file, so that its notice can name it
+                codecs.register_error(errors, partial(_read_stray_byte, path))
             file.seek(0)
             with io.TextIOWrapper(file, encoding, errors) as text:
                 yield text
