@@ -42,9 +42,6 @@ def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> Iter
                 raise ValueError(f"{path} is a PDF, RTF, zip or tar file, not plain text")
             if not encoding or head.startswith(_BYTE_ORDER_MARKS):
                 encoding = _detect(head, file, path)
-                if encoding != "utf-8" and not head.startswith(_BYTE_ORDER_MARKS):
-                    name = encoding.upper().replace("CP", "Windows-")
-                    _report(f"{path}: reading it as {name}. If that is wrong, name its encoding with --encoding")
                 errors = f"gpt1.{hash(path)}"  # a handler for each file, so that its notice can name it
                 codecs.register_error(errors, partial(_read_stray_byte, path))
             file.seek(0)
@@ -57,17 +54,31 @@ def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> Iter
 
 
 def _detect(head: bytes, rest: IO[bytes], path: Path) -> str:
-    """From the first block that is not ASCII. Shown all of it, chardet would overlook a few words of another script."""
-    if head.startswith(_BYTE_ORDER_MARKS) or head.count(0) > len(head) / 100 + 1:  # UTF-16, or no text at all
+    if head.startswith(_BYTE_ORDER_MARKS):
         return _ask_chardet(head, path)
-    block = next(filterfalse(bytes.isascii, chain([head], iter(partial(rest.read, _SAMPLE), b""))), b"")
-    text, size = codecs.utf_8_decode(block, "ignore")  # `size` leaves out a character that the block cuts
-    valid, stray = len(text) - len(text.encode("ascii", "ignore")), size - len(text.encode())
-    if valid >= 4 * stray:  # no other encoding is so nearly UTF-8 by chance
-        return "utf-8"
-    lines = filter(_OTHER_SCRIPT.search, block[:size].splitlines(keepends=True))
-    encoding = _ask_chardet(b"".join(line for line in lines if line.decode(errors="ignore").encode() != line), path)
-    return "utf-8" if valid >= stray else encoding
+    if head.count(0) > len(head) / 100 + 1:  # UTF-16, or no text at all
+        guess = _ask_chardet(head, path)
+    else:
+        guess = _utf8_or_code_page(chain([head], iter(partial(rest.read, _SAMPLE), b"")), path)
+    if guess != "utf-8":
+        name = guess.upper().replace("CP", "Windows-")
+        _report(f"{path}: reading it as {name}. If that is wrong, name its encoding with --encoding")
+    return guess
+
+
+def _utf8_or_code_page(blocks: Iterator[bytes], path: Path) -> str:
+    """Reads on until UTF-8 is certain. Shown a whole block, chardet would overlook a few words of another script."""
+    valid, stray, sample = 0, 0, b""
+    for block in filterfalse(bytes.isascii, blocks):
+        text, size = codecs.utf_8_decode(block, "ignore")  # `size` leaves out a character that the block cuts
+        valid += len(text) - len(text.encode("ascii", "ignore"))
+        stray += size - len(text.encode())
+        if valid >= 4 * stray:  # no other encoding is so nearly UTF-8 by chance
+            return "utf-8"
+        lines = filter(_OTHER_SCRIPT.search, block[:size].splitlines(keepends=True))
+        sample = sample or b"".join(line for line in lines if line.decode(errors="ignore").encode() != line)
+    code_page = _ask_chardet(sample, path) if stray else "utf-8"
+    return "utf-8" if valid >= stray else code_page
 
 
 def _ask_chardet(sample: bytes, path: Path) -> str:

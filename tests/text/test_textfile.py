@@ -83,6 +83,16 @@ def test_utf8_with_a_pasted_line_keeps_both(saved, caplog, text):
     assert len(caplog.messages) == 1 and "book.txt has bytes that do not fit" in caplog.text
 
 
+def test_a_stray_byte_long_before_any_utf8_does_not_decide(saved):
+    text = "plain\n" * 200_000 + TEXT
+    assert read(saved(b"na\xefve\n" + text.encode())) == "naïve\n" + text
+
+
+def test_another_script_long_after_an_accent_is_still_refused(saved):
+    with pytest.raises(ValueError, match="may be cp949"):
+        read(saved(b"na\xefve\n" + b"plain\n" * 200_000 + "좋은 영화\n".encode("cp949")))
+
+
 def test_utf8_with_a_cut_character_is_not_taken_for_another_script(saved):
     assert read(saved(TEXT.encode() * 2 + "“so”".encode()[:-1] + b"\n")) == TEXT * 2 + "“soâ€\n"
 
