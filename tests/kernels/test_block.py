@@ -168,7 +168,7 @@ def test_blocks_share_a_node_and_the_same_bits_unless_there_are_gradients_to_exc
     stack = Stack(5, pre_norm=pre_norm, resid_dropout_p=0.3)
     inputs = stack.inputs(1, 2)
     for name, tensor in inputs.items():
-        tensor.requires_grad_(not re.search(r"^x$|(?<!ln)_[03]_|^ln_1_1", name))
+        tensor.requires_grad_(not re.search(r"^x$|_[03]_|^ln_1_1", name))  # pre-norm block 0 ends in ln_1_1
     together, arrivals = gradient_batches(stack, inputs, monkeypatch)
     assert arrivals == {4: 3, 2: 3, 1: 4}
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)

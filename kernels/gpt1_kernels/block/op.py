@@ -18,7 +18,7 @@ from gpt1_kernels.runtime.checks import check_choice, check_device, check_fracti
 from gpt1_kernels.runtime.private import has_saved_tensor_hooks
 
 _PARTS = ("attention", "bias_gelu", "layer_norm")
-BLOCKS_IN_A_NODE = 4  # twelve save the host only 2% more, and hold three times the gradients
+BLOCKS_IN_A_NODE = 4  # more would spare the host little, and hold more gradients at once
 
 
 def can_fuse_blocks(x: Tensor, heads: int) -> bool:
@@ -122,8 +122,9 @@ def _most_blocks_in_a_node() -> int:
 
     The first would delay DDP's gradient exchange; the second would bring back several blocks' offloaded activations.
     """
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return 1 if is_distributed or has_saved_tensor_hooks() or not torch.is_grad_enabled() else BLOCKS_IN_A_NODE
+    if backend.is_distributed() or has_saved_tensor_hooks() or not torch.is_grad_enabled():
+        return 1
+    return BLOCKS_IN_A_NODE
 
 
 def _projections(block: BlockParams) -> tuple[Projection, ...]:

@@ -76,6 +76,10 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def unsupported_dtype(*dtypes: torch.dtype) -> str | None:
     for dtype in dtypes:
         if dtype not in DTYPES:

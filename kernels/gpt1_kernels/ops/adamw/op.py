@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from gpt1_kernels.common import compute_copies
 from gpt1_kernels.ops.adamw import reference
 from gpt1_kernels.ops.adamw.state import Counters, Group, Slot
-from gpt1_kernels.runtime.backend import interpreting, unsupported_dtype, use_triton
+from gpt1_kernels.runtime.backend import interpreting, is_distributed, unsupported_dtype, use_triton
 from gpt1_kernels.runtime.private import in_dispatch_mode
 
 _WAYS = [{"KERNELS": 1}, {"KERNELS": 0}]
@@ -58,7 +57,7 @@ def _kernels_win(like: Tensor) -> bool:
     from gpt1_kernels.ops.adamw import kernel
     from gpt1_kernels.runtime import devices, tuning
 
-    if interpreting() or in_dispatch_mode() or (dist.is_available() and dist.is_initialized()):
+    if interpreting() or in_dispatch_mode() or is_distributed():
         return True
     variant, source = f"{devices.hardware(like.device).name} adamw", kernel.adamw_update_kernel.source
     with torch.cuda.device_of(like):
