@@ -18,7 +18,8 @@ _SAMPLE = 1 << 20  # bytes
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _TAR_MARKS = (b"ustar\0", b"ustar  \0")
 # What chardet may answer. On a few words it is too often wrong about other scripts, and the other Latin code pages.
-_TRUSTED = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_WESTERN = ["cp1252", "iso8859-1"]  # the second also fits the five bytes that the first leaves out
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _ONLY_SUGGESTED = ["cp949", "cp932", "gb18030", "big5hkscs", "cp1251", "cp1253", "cp1255", "cp1256", "cp874"]
 # Other scripts take bytes beyond ASCII in runs. Lone accents, and curly quotes and dashes, are no sign of one.
 _OTHER_SCRIPT = re.compile(rb"[^\x00-\x7f\x85\x91-\x97]{2}")
@@ -75,8 +76,9 @@ def _utf8_or_code_page(blocks: Iterator[bytes], path: Path) -> str:
         stray += size - len(text.encode())
         if valid >= 4 * stray:  # no other encoding is so nearly UTF-8 by chance
             return "utf-8"
-        lines = filter(_OTHER_SCRIPT.search, block[:size].splitlines(keepends=True))
-        sample = sample or b"".join(line for line in lines if line.decode(errors="ignore").encode() != line)
+        lines = [line for line in block[:size].splitlines(True) if line.decode(errors="ignore").encode() != line]
+        if not sample and any(map(_OTHER_SCRIPT.search, lines)):
+            sample = b"".join(lines)
     code_page = _ask_chardet(sample, path) if stray else "utf-8"
     return "utf-8" if valid >= stray else code_page
 
@@ -84,13 +86,13 @@ def _utf8_or_code_page(blocks: Iterator[bytes], path: Path) -> str:
 def _ask_chardet(sample: bytes, path: Path) -> str:
     import chardet
 
-    allowed = _TRUSTED + _ONLY_SUGGESTED
+    allowed = _WESTERN + _UNICODE + _ONLY_SUGGESTED
     found = chardet.detect(sample, include_encodings=allowed, compat_names=False, empty_input_encoding="cp1252")
     if (encoding := found["encoding"]) is None:
         raise ValueError(f"{path} is a binary file ({found['mime_type']}), not text")
     if encoding in _ONLY_SUGGESTED:
         raise ValueError(f"{path} is not UTF-8, and may be {encoding}; name its encoding with --encoding")
-    return encoding
+    return "cp1252" if encoding in _WESTERN else encoding
 
 
 def _read_stray_byte(path: Path, error: UnicodeError) -> tuple[str, int]:

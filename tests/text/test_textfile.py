@@ -53,6 +53,11 @@ def test_a_few_letters_of_windows_1252(saved, text):
     assert read(saved(text.encode("cp1252"))) == text
 
 
+def test_one_line_of_symbols_is_judged_with_the_accents_around_it(saved):
+    text = "½×¼\nthe café was naïve\nshe said “no”\n"
+    assert read(saved(text.encode("cp1252"))) == text
+
+
 @pytest.mark.parametrize(
     ("words", "encoding"),
     [
@@ -81,6 +86,11 @@ def test_a_character_across_two_blocks_is_not_a_fault(saved, caplog, text):
 def test_utf8_with_a_pasted_line_keeps_both(saved, caplog, text):
     assert read(saved(text.encode() + b"na\xefve \x81")) == text + "naïve \x81"
     assert len(caplog.messages) == 1 and "book.txt has bytes that do not fit" in caplog.text
+
+
+def test_a_stray_byte_beside_a_closing_quote(saved):
+    """The last byte of ” has no character in Windows-1252, which must not leave only other scripts to choose from."""
+    assert read(saved("“Yes,” he said".encode() + b" na\xefvely\n")) == "“Yes,” he said naïvely\n"
 
 
 def test_a_stray_byte_long_before_any_utf8_does_not_decide(saved):
