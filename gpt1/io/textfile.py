@@ -21,8 +21,8 @@ _TAR_MARKS = (b"ustar\0", b"ustar  \0")
 _WESTERN = ["cp1252", "iso8859-1"]  # the second also fits the five bytes that the first leaves out
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _ONLY_SUGGESTED = ["cp949", "cp932", "gb18030", "big5hkscs", "cp1251", "cp1253", "cp1255", "cp1256", "cp874"]
-# Other scripts take bytes beyond ASCII in runs. Lone accents, and curly quotes and dashes, are no sign of one.
-_OTHER_SCRIPT = re.compile(rb"[^\x00-\x7f\x85\x91-\x97]{2}")
+# Other scripts take bytes beyond ASCII in runs. Lone accents, curly quotes, dashes and no-break spaces are no sign.
+_OTHER_SCRIPT = re.compile(rb"[^\x00-\x7f\x85\x91-\x97\xa0]{2}")
 
 
 @contextmanager

@@ -53,6 +53,11 @@ def test_a_few_letters_of_windows_1252(saved, text):
     assert read(saved(text.encode("cp1252"))) == text
 
 
+@pytest.mark.parametrize("text", ["20\xa0°C", "«\xa0Oui\xa0»", "§\xa012", "©\xa02020", "10\xa0µm"])
+def test_a_symbol_beside_a_no_break_space(saved, text):
+    assert read(saved(text.encode("cp1252"))) == text
+
+
 def test_one_line_of_symbols_is_judged_with_the_accents_around_it(saved):
     text = "½×¼\nthe café was naïve\nshe said “no”\n"
     assert read(saved(text.encode("cp1252"))) == text
