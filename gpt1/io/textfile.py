@@ -76,9 +76,10 @@ def _utf8_or_code_page(blocks: Iterator[bytes], path: Path) -> str:
         stray += size - len(text.encode())
         if valid >= 4 * stray:  # no other encoding is so nearly UTF-8 by chance
             return "utf-8"
-        lines = [line for line in block[:size].splitlines(True) if line.decode(errors="ignore").encode() != line]
-        if not sample and any(map(_OTHER_SCRIPT.search, lines)):
-            sample = b"".join(lines)
+        if not sample and _OTHER_SCRIPT.search(block):
+            lines = block[:size].splitlines(keepends=True)
+            not_utf8 = b"".join(line for line in lines if line.decode(errors="ignore").encode() != line)
+            sample = not_utf8 if _OTHER_SCRIPT.search(not_utf8) else b""
     code_page = _ask_chardet(sample, path) if stray else "utf-8"
     return "utf-8" if valid >= stray else code_page
 
