@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpt1_kernels.common.compute_copies import compute_copy
 from gpt1_kernels.common.matmul import mm_into
 from gpt1_kernels.runtime.private import is_fake
 from gpt1_kernels.runtime.records import launcher
@@ -76,8 +75,6 @@ def _rounded_mm_into(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = Fa
 
 
 def _padded_head(weight: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
-    if (copy := compute_copy(weight, dtype, rows=rows)) is not None:
-        return copy
     if rows == len(weight):
         return weight.to(dtype)
     padded = weight.new_empty(rows, weight.shape[1], dtype=dtype)

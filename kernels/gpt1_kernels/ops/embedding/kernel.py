@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt1_kernels.common.compute_copies import only_reading
 from gpt1_kernels.common.dropout import Dropout
 from gpt1_kernels.common.dropout_bits import drop, dropout_scale, row_bits
 from gpt1_kernels.common.row_dropout import apply_keep_mask
@@ -178,24 +177,23 @@ def embedding_forward(
     width = tokens.shape[1]
     out = tokens.new_empty(*ids.shape, width, dtype=torch.promote_types(tokens.dtype, positions.dtype))
     copy = None if copy_dtype is None else torch.empty_like(out, dtype=copy_dtype)
-    with only_reading(tokens):  # a head that is tied to it has a compute copy
-        embedding_forward_kernel(
-            out=out,
-            out_copy=copy,
-            tokens=tokens.contiguous(),
-            positions=positions.contiguous(),
-            ids=ids.contiguous(),
-            position_ids=position_ids.contiguous(),
-            type_ids=contiguous(type_ids),
-            seed=dropout.seed,
-            rows=ids.numel(),
-            period=position_ids.numel(),
-            vocab=tokens.shape[0],
-            places=positions.shape[0],
-            KEEP_THRESHOLD=dropout.keep_threshold,
-            WIDTH=width,
-            PIECE=piece_width(width),
-        )
+    embedding_forward_kernel(
+        out=out,
+        out_copy=copy,
+        tokens=tokens.contiguous(),
+        positions=positions.contiguous(),
+        ids=ids.contiguous(),
+        position_ids=position_ids.contiguous(),
+        type_ids=contiguous(type_ids),
+        seed=dropout.seed,
+        rows=ids.numel(),
+        period=position_ids.numel(),
+        vocab=tokens.shape[0],
+        places=positions.shape[0],
+        KEEP_THRESHOLD=dropout.keep_threshold,
+        WIDTH=width,
+        PIECE=piece_width(width),
+    )
     return Output(out, copy)
 
 
