@@ -12,7 +12,7 @@ from gpt1_kernels.runtime.checks import check_choice
 from gpt1_kernels.runtime.private import constant_when_compiling
 
 OPS = ("attention", "bias_gelu", "layer_norm", "cross_entropy", "embedding", "adamw", "decode")
-_SWITCHES = (*OPS, "compute_copies")  # what GPT1_DISABLE may name
+_SWITCHES = (*OPS, "plans", "compute_copies")  # what GPT1_DISABLE may name
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_WIDTH = 8192
 
@@ -24,10 +24,29 @@ class BackendError(RuntimeError):
     """Triton was chosen, and cannot run on this machine."""
 
 
-def backend_name(device: torch.device | str) -> str:
-    """Which backend runs the ops on this device: "triton" or "torch"."""
-    mode = _mode()
-    return "torch" if mode == "torch" or (mode == "auto" and _no_triton(torch.device(device))) else "triton"
+def backend_name(device: torch.device | str, dtype: torch.dtype | None = None) -> str:
+    """What runs the ops on `device` when matmuls are in `dtype`, which is 16 bits unless given.
+
+    - "triton": the kernels, fused blocks included.
+    - "triton+sdpa": the kernels one by one, with attention on PyTorch's SDPA. That is so on a T4, and in fp32 unless
+      TF32 is allowed.
+    - "torch": PyTorch's ops.
+
+    It follows `GPT1_BACKEND`, and takes no account of ops that `GPT1_DISABLE` names.
+    """
+    device, mode = torch.device(device), _mode()
+    if mode == "torch" or (mode == "auto" and (_no_triton(device) or dtype not in (None, *DTYPES))):
+        return "torch"
+    slower = mode == "auto" and device.type == "cuda" and dtype is not None and full_precision(dtype)
+    return "triton+sdpa" if slower or _is_before_ampere(device) else "triton"
+
+
+def autocast_dtype(device: torch.device | str) -> torch.dtype:
+    """The 16-bit dtype for `torch.autocast` on `device`: bf16, or fp16 on a GPU below compute capability 8.0.
+
+    Such a GPU, a T4 for one, has no tensor cores for bf16. To train in fp16, scale the loss.
+    """
+    return torch.float16 if _is_before_ampere(torch.device(device)) else torch.bfloat16
 
 
 def use_triton(op: str, device: torch.device, unsupported: str | None, slower: bool = False) -> bool:
@@ -48,14 +67,16 @@ def _decide(op: str, device: torch.device, unsupported: str | None, slower: bool
     mode = _mode()
     if mode == "torch" or not is_enabled(op):
         return False, None
+    if mode == "auto" and (reason := _no_triton(device)):
+        return False, f"running on PyTorch's ops, not the Triton kernels: {reason}"
+    if op == "attention" and _is_before_ampere(device):  # there `tl.dot` compiles to scalar code, with 8 KB of spills
+        return False, "attention runs on PyTorch's SDPA: Triton uses tensor cores only from compute capability 8.0"
     if mode == "triton":
         if unsupported:
             raise ValueError(f"GPT1_BACKEND=triton, but the {op} kernel cannot run: {unsupported}")
         if not _has_triton():
             raise BackendError("GPT1_BACKEND=triton, but Triton is not installed")
         return True, None
-    if reason := _no_triton(device):
-        return False, f"running on PyTorch's ops, not the Triton kernels: {reason}"
     if unsupported:
         return False, f"{op} runs on PyTorch's ops: {unsupported}"
     return not (slower and device.type == "cuda"), None
@@ -131,12 +152,20 @@ def _no_triton(device: torch.device) -> str | None:
         return f"the tensors are on {device.type}, and the kernels need an NVIDIA GPU"
     if not _has_triton():
         return "Triton is not installed"
-    return _unsuited_gpu(device) if device.type == "cuda" else None
+    if device.type == "cuda" and torch.version.hip:
+        return "on AMD GPUs they are opt-in, with GPT1_BACKEND=triton"
+    if (capability := _capability(device)) and capability < (7, 5):
+        return f"this GPU has compute capability {capability[0]}.{capability[1]}, and they need 7.5"
+    return None
+
+
+@constant_when_compiling
+def _is_before_ampere(device: torch.device) -> bool:
+    capability = _capability(device)
+    return capability is not None and capability < (8, 0)
 
 
 @functools.cache
-def _unsuited_gpu(device: torch.device) -> str | None:
-    if torch.version.hip:
-        return "on AMD GPUs they are opt-in, with GPT1_BACKEND=triton"
-    major, minor = torch.cuda.get_device_capability(device)
-    return f"this GPU has compute capability {major}.{minor}, and they need 8.0" if major < 8 else None
+def _capability(device: torch.device) -> tuple[int, int] | None:
+    """None off a GPU. Fake CUDA tensors can exist without one."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.cuda.is_available() else None

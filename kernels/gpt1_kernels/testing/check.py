@@ -56,7 +56,7 @@ def check_ops(device: torch.device, dtype: torch.dtype, *, timed: bool = False) 
 
 def quick_check(device: torch.device, dtype: torch.dtype) -> None:
     """Raise a ValueError that says what to do, if a Triton kernel is wrong on this device."""
-    if backend_name(device) != "triton":
+    if backend_name(device, dtype) == "torch":
         return
     backends = {op: backend for op, backend in _backends(device, dtype).items() if backend == "triton"}
     results = list(_results(backends, device, dtype, timed=False))
