@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpt1.capture import Recorder, collecting_preparations
 from gpt1.messages import gist
-from gpt1_kernels.support import GraphCopies, tree_flatten, tree_map_only
+from gpt1_kernels.support import tree_flatten, tree_map_only
 
 _MAX_COUNTED = 4096  # signatures that are waiting for their second call
 
@@ -19,7 +19,6 @@ class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: Any
-    copies: GraphCopies
     preparations: list[Callable[[], None]]
 
 
@@ -96,14 +95,13 @@ class GraphedStep:
         """Returns why it failed, if it did."""
         args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))  # outside the pool, so safe from replays
         inputs = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
-        copies = GraphCopies()
         try:
-            with copies.capturing(), collecting_preparations() as preparations:
+            with collecting_preparations() as preparations:
                 graph, outputs = recorder.capture(lambda: self._step(*args, **kwargs))
         except RuntimeError as error:
             return gist(error)
         outputs = tree_map_only(Tensor, Tensor.detach, outputs)  # or they would keep the step's autograd graph alive
-        self._graphs[signature] = _Captured(graph, inputs, outputs, copies, preparations)
+        self._graphs[signature] = _Captured(graph, inputs, outputs, preparations)
         return None
 
 
@@ -112,8 +110,7 @@ def _replay(captured: _Captured, tensors: list[Tensor]) -> Any:
         static.copy_(tensor)
     for prepare in captured.preparations:
         prepare()
-    with captured.copies.replaying():
-        captured.graph.replay()
+    captured.graph.replay()
     return tree_map_only(Tensor, Tensor.clone, captured.outputs)  # another graph may overwrite them
 
 

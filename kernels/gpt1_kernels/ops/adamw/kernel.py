@@ -12,7 +12,7 @@ import triton.language as tl
 from gpt1_kernels.runtime.launch import kernel
 
 # The columns of that table.
-SLOT, FIRST_TILE, SIZE, PLACE, DECAYS, HAS_COPY, COLUMNS = map(tl.constexpr, range(7))
+SLOT, FIRST_TILE, SIZE, PLACE, DECAYS, COLUMNS = map(tl.constexpr, range(6))
 TILE = tl.constexpr(4096)
 # What `adamw_decide_kernel` writes. The first three are the step's report.
 RATE, NORM, SKIPPED, DIVISOR, DECISIONS = map(tl.constexpr, range(5))
@@ -105,23 +105,17 @@ def adamw_decide_kernel(
 
 
 @triton.jit
-def _update_tile(tensors: tl.tuple, offset: tl.tensor, inside: tl.tensor, flags: tl.tuple, factors: tl.tuple) -> None:
-    param, grad, exp_avg, exp_avg_sq, copy = tensors
-    skipped, has_copy = flags
+def _update_tile(tensors: tl.tuple, offset: tl.tensor, inside: tl.tensor, factors: tl.tuple) -> None:
+    param, grad, exp_avg, exp_avg_sq = tensors
     unscale, rest_1, rest_2, decay, step_size, rsqrt_correction_2, eps = factors
-    weight = _load(param + offset, inside)
-    if not skipped:
-        g = _load(grad + offset, inside) * unscale
-        mean, square = _load(exp_avg + offset, inside), _load(exp_avg_sq + offset, inside)
-        mean += rest_1 * (g - mean)
-        square += rest_2 * (g * g - square)
-        weight -= decay * weight + step_size * mean / (tl.sqrt_rn(square) * rsqrt_correction_2 + eps)
-        tl.store(param + offset, weight, inside)
-        tl.store(exp_avg + offset, mean, inside)
-        tl.store(exp_avg_sq + offset, square, inside)
-    if copy is not None:  # noqa: SIM102
-        if has_copy:  # even after a skipped update, as the caller cannot tell, and takes the copy to be fresh
-            tl.store(copy + offset, weight.to(param.dtype.element_ty).to(tl.float32), inside)
+    weight, g = _load(param + offset, inside), _load(grad + offset, inside) * unscale
+    mean, square = _load(exp_avg + offset, inside), _load(exp_avg_sq + offset, inside)
+    mean += rest_1 * (g - mean)
+    square += rest_2 * (g * g - square)
+    weight -= decay * weight + step_size * mean / (tl.sqrt_rn(square) * rsqrt_correction_2 + eps)
+    tl.store(param + offset, weight, inside)
+    tl.store(exp_avg + offset, mean, inside)
+    tl.store(exp_avg_sq + offset, square, inside)
 
 
 @triton.jit
@@ -140,7 +134,6 @@ def adamw_update_kernel(
     grads: tl.tuple,
     exp_avgs: tl.tuple,
     exp_avg_sqs: tl.tuple,
-    copies: tl.tuple,
     decisions: tl.tensor,
     rates: tl.tensor,
     applied: tl.tensor,
@@ -152,24 +145,19 @@ def adamw_update_kernel(
     eps: tl.tensor,
     weight_decay: tl.tensor,
 ) -> None:
-    """A program clips and applies its chunk, and writes the copy that the next step's matmuls will read.
+    """A program clips and applies its chunk.
 
     `rest_1` and `rest_2` are 1 − β, which fp32 holds to more digits than it could be recovered from β.
     """
+    if tl.load(decisions + SKIPPED) != 0:
+        return
     row = table + tl.program_id(0) * COLUMNS
     slot, size = tl.load(row + SLOT), tl.load(row + SIZE)
-    tensors = (
-        _pick(weights, slot),
-        _pick(grads, slot),
-        _pick(exp_avgs, slot),
-        _pick(exp_avg_sqs, slot),
-        None if copies is None else _pick(copies, slot),
-    )
-    flags = tl.load(decisions + SKIPPED) != 0, tl.load(row + HAS_COPY) != 0
+    tensors = _pick(weights, slot), _pick(grads, slot), _pick(exp_avgs, slot), _pick(exp_avg_sqs, slot)
 
-    # The counters have already moved. After a skipped update none of this is used.
-    step = tl.maximum(tl.load(steps + tl.load(row + PLACE)), 1.0)
-    rate = tl.load(rates + tl.minimum(tl.maximum(tl.load(applied) - 1, 0), last_rate))
+    # The counters have already moved.
+    step = tl.load(steps + tl.load(row + PLACE))
+    rate = tl.load(rates + tl.minimum(tl.load(applied) - 1, last_rate))
     factors = (
         1 / tl.load(decisions + DIVISOR),
         rest_1,
@@ -181,6 +169,6 @@ def adamw_update_kernel(
     )
     first, offset = tl.load(row + FIRST_TILE).to(tl.int64) * TILE, tl.arange(0, TILE)
     for tile in range(size // TILE):
-        _update_tile(tensors, first + tile * TILE + offset, None, flags, factors)
+        _update_tile(tensors, first + tile * TILE + offset, None, factors)
     if size % TILE:
-        _update_tile(tensors, first + size // TILE * TILE + offset, offset < size % TILE, flags, factors)
+        _update_tile(tensors, first + size // TILE * TILE + offset, offset < size % TILE, factors)

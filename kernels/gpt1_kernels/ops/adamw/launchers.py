@@ -12,7 +12,7 @@ from gpt1_kernels.ops.adamw import kernel, state
 from gpt1_kernels.ops.adamw.state import Counters, Group, Slot
 from gpt1_kernels.runtime.backend import interpreting
 
-# A launch takes 4,096 bytes of arguments, and a slot has five pointers. A launch is filled up with repeats, so that
+# A launch takes 4,096 bytes of arguments, and a slot has four pointers. A launch is filled up with repeats, so that
 # all models share one compiled kernel.
 SLOTS = 80
 CHUNK_TILES = 8  # enough to outweigh a program's set-up, and few enough for many waves of programs
@@ -23,16 +23,12 @@ class _Batch(NamedTuple):
 
     group: Group
     slots: list[Slot]
-    copies: list[Tensor | None]
     table: Tensor
 
 
-def launch_adamw(
-    groups: Sequence[Group], counters: Counters, *, copies: dict[int, Tensor], clip: float, scale_loss: bool
-) -> Tensor:
-    """`copies` has the buffers to write beside some parameters, by each slot's `place`."""
+def launch_adamw(groups: Sequence[Group], counters: Counters, *, clip: float, scale_loss: bool) -> Tensor:
     applied, steps, loss_scale, streak = counters
-    batches = [batch for group in groups for batch in _batches(group, copies)]
+    batches = [batch for group in groups for batch in _batches(group)]
     sizes = [len(batch.table) for batch in batches]
     partials, decisions = steps.new_empty(sum(sizes)), steps.new_empty(kernel.DECISIONS.value)
     for batch, part in zip(batches, partials.split(sizes), strict=True):
@@ -57,16 +53,14 @@ def launch_adamw(
         SCALE_LOSS=scale_loss,
     )
 
-    for group, slots, its_copies, table in batches:
+    for group, slots, table in batches:
         params, grads, exp_avgs, exp_avg_sqs, *_ = zip(*slots, strict=True)
-        unused = next((copy for copy in its_copies if copy is not None), None)
         kernel.adamw_update_kernel(
             table=table,
             weights=_filled(params),
             grads=_filled(grads),
             exp_avgs=_filled(exp_avgs),
             exp_avg_sqs=_filled(exp_avg_sqs),
-            copies=None if unused is None else _filled([unused if copy is None else copy for copy in its_copies]),
             decisions=decisions,
             rates=group.rates,
             applied=applied,
@@ -81,18 +75,15 @@ def launch_adamw(
     return decisions[: kernel.DIVISOR.value]
 
 
-def _batches(group: Group, copies: dict[int, Tensor]) -> Iterator[_Batch]:
-    """A slot with no copy may share a launch with any copies."""
-    usual = next(iter(copies.values())).dtype if copies else None
-    by_dtypes: dict[tuple[torch.dtype, torch.dtype | None], list[Slot]] = {}
+def _batches(group: Group) -> Iterator[_Batch]:
+    by_dtypes: dict[torch.dtype, list[Slot]] = {}
     for slot in group.slots:
-        copy_dtype = copies[slot.place].dtype if slot.place in copies else usual
-        by_dtypes.setdefault((slot.param.dtype, copy_dtype), []).append(slot)
+        by_dtypes.setdefault(slot.param.dtype, []).append(slot)
     for alike in by_dtypes.values():
         for start in range(0, len(alike), SLOTS):
             slots = alike[start : start + SLOTS]
-            facts = tuple([(slot.param.numel(), slot.place, slot.decays, slot.place in copies) for slot in slots])
-            yield _Batch(group, slots, [copies.get(slot.place) for slot in slots], _table(facts, group.rates.device))
+            facts = tuple([(slot.param.numel(), slot.place, slot.decays) for slot in slots])
+            yield _Batch(group, slots, _table(facts, group.rates.device))
 
 
 def _filled(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -102,12 +93,12 @@ def _filled(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 # These are kept for good, as a CUDA graph may hold their addresses. Each set of parameters takes some 100 kB.
 @functools.cache
-def _table(facts: tuple[tuple[int, int, bool, bool], ...], device: torch.device) -> Tensor:
+def _table(facts: tuple[tuple[int, int, bool], ...], device: torch.device) -> Tensor:
     """A row for each chunk, with the columns that the kernels name."""
     tile, chunk = kernel.TILE.value, kernel.TILE.value * CHUNK_TILES
     rows = [
-        (slot, start // tile, min(chunk, size - start), place, decays, has_copy)
-        for slot, (size, place, decays, has_copy) in enumerate(facts)
+        (slot, start // tile, min(chunk, size - start), place, decays)
+        for slot, (size, place, decays) in enumerate(facts)
         for start in range(0, size, chunk)
     ]
     return _upload(rows, device)
