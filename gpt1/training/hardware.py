@@ -1,5 +1,6 @@
 """What suits a device: its precision, how many examples it holds at once, and its peak rate for MFU."""
 
+import os
 import re
 
 import torch
@@ -29,6 +30,7 @@ _PEAK_TFLOPS = {
     "T4": 65,
     "MI300X": 1307,
 }
+_BYTES_PER_PARAMETER = 16  # in fp32: the weight, its gradient and Adam's two moments
 _CPU_BYTES = 2 * 2**30  # for one pass's activations; a larger pass is no faster there
 
 
@@ -84,3 +86,19 @@ def rows_that_fit(config: Config, context: int, device: torch.device, dtype: tor
         per_token += 12 * config.n_layer * config.n_head * context  # with dropout, attention keeps its scores
         budget = _CPU_BYTES
     return max(1, int(budget // (per_token * context)))
+
+
+def check_model_fits(config: Config, device: torch.device) -> None:
+    """By the training state alone, so it refuses only what cannot fit at any batch size."""
+    parameters = (12 * config.n_layer * config.n_embd + config.vocab_size + config.n_positions) * config.n_embd
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:  # Windows does not say, so assume more than it has
+        memory = 1 << 40
+    if (needed := parameters * _BYTES_PER_PARAMETER) > memory:
+        raise ValueError(
+            f"a model of {config.n_layer:,} layers, width {config.n_embd:,} and {config.n_positions:,} positions needs "
+            f"{needed >> 30:,} GiB to train, and {device} has {memory >> 30:,}; choose a smaller one"
+        )

@@ -11,6 +11,7 @@ class Job(ABC):
     """The data and the loss of one run. An example is anything that `totals` and `collate` understand."""
 
     flops_per_token: int | None = None  # for MFU
+    fused: bool = True  # false where the model runs on the ops' references
     # Whether `totals` change from step to step. If so, on a GPU `loss` gets them as tensors, for a graph's sake.
     totals_vary: bool = False
 
@@ -31,11 +32,12 @@ class Job(ABC):
         """Some of an update's examples as CPU tensors, of any shapes."""
 
     @abstractmethod
-    def loss(self, model: Any, batch: dict[str, Tensor], totals: Mapping[str, Any]) -> Tensor:
-        """This batch's part of the update's loss: each term summed over the batch, and divided by its total.
+    def loss(self, model: Any, batch: dict[str, Tensor], totals: Mapping[str, Any]) -> Tensor | dict[str, Tensor]:
+        """This batch's share of the update's loss: each term summed over the batch, and divided by its total.
 
-        The parts add up to the same loss however the update is split. It runs under autocast, with the batch on the
-        device. It may call any parts of `model`, and must use every trainable parameter.
+        The shares add up to the same loss however the update is split. It runs under autocast, with the batch on the
+        device, and must use every trainable parameter. To log terms apart, return a dict with the same keys each time:
+        "loss" is minimised, and the others are only summed and logged.
         """
 
     def evaluate(self, model: Any, step: int) -> dict[str, float]:

@@ -11,7 +11,7 @@ from gpt1.gpt import GPT
 from gpt1.tokenizer import Tokenizer
 from gpt1.training.job import Job
 from gpt1.training.perplexity import mean_loss, perplexity
-from gpt1.training.plot import plot_loss
+from gpt1.training.plot import ZERO_SHOT, plot_log
 from gpt1.training.run import Run
 
 Probe = Callable[[GPT, Tokenizer], dict[str, float]]
@@ -50,4 +50,5 @@ class LanguageModelling(Job):
         """The folder is a usable model at every checkpoint, not only the last."""
         self.tokenizer.save_pretrained(self.run.folder)
         model.save_pretrained(self.run.folder)
-        plot_loss(self.run.folder)
+        plot_log(self.run.folder / "loss.png", {"loss (nats per token)": ["loss", "held_out_loss"]})
+        plot_log(self.run.folder / "zero_shot.png", {"zero-shot score": [f"{ZERO_SHOT}*"]})

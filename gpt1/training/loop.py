@@ -33,6 +33,7 @@ from gpt1.training.monitor import Monitor
 from gpt1.training.recipe import Options, Recipe
 from gpt1.training.run import Run, open_run
 from gpt1.training.step import Step
+from gpt1_kernels import backend_name
 
 __all__ = ["Job", "Options", "Recipe", "Run", "open_run", "train"]
 
@@ -51,8 +52,9 @@ def train(run: Run, model: nn.Module, job: Job, recipe: Recipe, options: Options
             run.console.print(f"{run.folder} has already finished its {recipe.steps:,} steps.")
             return
         run.console.print(f"Resuming after step {run.step:,}.")
+    run.note_backend(backend_name(world.device) if job.fused else "reference")
 
-    monitor = Monitor(run, recipe.steps, job.flops_per_token, options.tensorboard)
+    monitor = Monitor(run, recipe.steps, job.flops_per_token, options)
     with monitor, ThreadPoolExecutor(1) as loader, _deferred_signals() as signals:
         saved_at = time.monotonic()
         ahead = loader.submit(step.load, run.step)

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from torch import Tensor
 
 from gpt1.io import atomic
 from gpt1.training.hardware import device_name, peak_flops
+from gpt1.training.recipe import Options
 from gpt1.training.run import Run, begins_with
+from gpt1.training.step import Report
 
 METRICS = "metrics.jsonl"
 _MAX_LAG = 4  # steps that the host may be ahead of the GPU
@@ -44,7 +45,7 @@ class _Moment:
 
 class _Pending(NamedTuple):
     step: int
-    report: Tensor  # still being copied to the host, until `end`
+    report: Report  # its values are still being copied to the host, until `end`
     tokens: int
     start: _Moment
     end: _Moment
@@ -54,17 +55,17 @@ class _Pending(NamedTuple):
 class Monitor(ExitStack):
     """Writes each step's line a few steps late, when its figures have arrived. Only the main process writes."""
 
-    def __init__(self, run: Run, steps: int, flops_per_token: int | None, tensorboard: bool) -> None:
+    def __init__(self, run: Run, steps: int, flops_per_token: int | None, options: Options) -> None:
         super().__init__()
         self._run, self._steps, self._device = run, steps, run.world.device
         self._pending: deque[_Pending] = deque()
         self._recent: deque[tuple[int, float]] = deque(maxlen=50)  # tokens and seconds
-        self._skipped = 0
+        self._skipped, self._on_log = 0, options.on_log
         peak = peak_flops(device_name(self._device))
         self._mfu_per_token = flops_per_token / (peak * run.world.size) if peak and flops_per_token else None
         if not run.world.is_main:
             return
-        self._board = self.enter_context(_open_tensorboard(run)) if tensorboard else None
+        self._board = self.enter_context(_open_tensorboard(run)) if options.tensorboard else None
         self._path = run.folder / METRICS
         _keep_steps(self._path, run.step)
         self._file = self.enter_context(self._path.open("ab", buffering=0))
@@ -76,10 +77,10 @@ class Monitor(ExitStack):
         self._printed_at = -math.inf
         self._start = _Moment(self._device)
 
-    def add(self, step: int, report: Tensor, tokens: int) -> None:
+    def add(self, step: int, report: Report, tokens: int) -> None:
         if not self._run.world.is_main:
             return
-        report = report.to("cpu", non_blocking=True)
+        report = report._replace(values=report.values.to("cpu", non_blocking=True))
         start, self._start = self._start, _Moment(self._device)
         self._pending.append(_Pending(step, report, tokens, start, self._start, {}))
         self._drain(keep=_MAX_LAG if self._device.type == "cuda" else 1)
@@ -102,13 +103,13 @@ class Monitor(ExitStack):
         while len(self._pending) > keep:
             step, report, tokens, start, end, figures = self._pending.popleft()
             seconds = end.seconds_since(start)
-            loss, lr, norm, skipped = report.tolist()
-            line = {"step": step, "loss": loss, "lr": lr, "tokens_per_sec": tokens / seconds, "grad_norm": norm}
+            line = {"step": step, **report.read(), "tokens_per_sec": tokens / seconds}
+            skipped = line.pop("skipped")
             if self._mfu_per_token:
                 line["mfu"] = self._mfu_per_token * tokens / seconds
             self._write(line | ({"skipped": True} if skipped else {}) | figures)
             self._recent.append((tokens, seconds))
-            self._show(step, loss, figures)
+            self._show(step, {name: line[name] for name in report.losses}, figures)
             self._skipped = self._skipped + 1 if skipped else 0
             if skipped:
                 self._run.console.print(f"step {step:,}: skipped, as its gradient is not finite")
@@ -117,19 +118,23 @@ class Monitor(ExitStack):
 
     def _write(self, line: dict[str, Any]) -> None:
         finite = {name: value for name, value in line.items() if math.isfinite(value)}
-        unwritten = json.dumps(dict.fromkeys(line) | finite).encode() + b"\n"  # JSON has null, but no NaN
+        line = dict.fromkeys(line) | finite  # JSON has null, but no NaN
+        unwritten = json.dumps(line).encode() + b"\n"
         with atomic.naming(self._path):
             while unwritten:  # a full disk takes a part, and refuses the rest
                 unwritten = unwritten[self._file.write(unwritten) :]
         if self._board is not None:
             for name in finite.keys() - {"step"}:
                 self._board.add_scalar(name, finite[name], line["step"])
+        if self._on_log is not None:
+            self._on_log(line)
 
-    def _show(self, step: int, loss: float, figures: dict[str, float]) -> None:
+    def _show(self, step: int, losses: dict[str, float], figures: dict[str, float]) -> None:
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
         mfu = f"  MFU {self._mfu_per_token * tokens / seconds:.1%}" if self._mfu_per_token else ""
-        status = f"loss {loss:.3f}  {tokens / seconds:,.0f} tokens/sec{mfu}  {left} left"
+        status = "".join(f"{name} {value:.3f}  " for name, value in losses.items())
+        status += f"{tokens / seconds:,.0f} tokens/sec{mfu}  {left} left"
         self._bar.update(self._task, completed=step, description=status)
         console, now = self._run.console, time.monotonic()
         if not console.is_terminal and (now - self._printed_at >= _LINE_SECONDS or step == self._steps):

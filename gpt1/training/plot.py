@@ -1,7 +1,8 @@
 """A run's curves, drawn from its metrics.jsonl."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +12,41 @@ from gpt1.io import atomic
 from gpt1.training.monitor import METRICS, read_metrics
 
 ZERO_SHOT = "zero_shot_"  # begins the name of each zero-shot score in metrics.jsonl
-_MAX_POINTS = 1000
+_MAX_POINTS = 500  # a longer curve is averaged over groups of steps
 
 
 @contextmanager
-def chart(path: Path, xlabel: str, ylabel: str) -> Iterator[Any]:
-    """Yield matplotlib axes, and save them with a legend."""
+def chart(path: Path, xlabel: str, *ylabels: str) -> Iterator[Any]:
+    """Yield matplotlib axes, or an array of them for several `ylabels`, and save them with legends."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.set(xlabel=xlabel, ylabel=ylabel, axisbelow=True)
-    axes.grid(alpha=0.3)
-    yield axes
-    if axes.has_data():
-        axes.legend()
+    figure = Figure(figsize=(7, 1.5 + 2.5 * len(ylabels)), layout="constrained")
+    yield figure.subplots(len(ylabels), sharex=True)
+    for axes, ylabel in zip(figure.axes, ylabels, strict=True):
+        axes.set(xlabel=xlabel, ylabel=ylabel, axisbelow=True)
+        axes.grid(alpha=0.3)
+        axes.label_outer()
+        if axes.has_data():
+            axes.legend()
     with atomic.write_file(path) as scratch:
         figure.savefig(scratch, dpi=120)
 
 
-def plot_loss(folder: Path) -> None:
-    """Write `folder`/loss.png, and zero_shot.png where the run has such scores."""
-    curves: dict[str, list[tuple[int, float]]] = {}
-    for figures, _ in read_metrics(folder / METRICS):
-        for name, value in figures.items():
-            if value is not None and (name in ("loss", "held_out_loss") or name.startswith(ZERO_SHOT)):
-                curves.setdefault(name, []).append((figures["step"], value))
+def plot_log(path: Path, panels: Mapping[str, Sequence[str]]) -> None:
+    """Draw the metrics.jsonl that lies beside `path`. `panels` maps each y label to its figures' names, or globs.
 
-    with chart(folder / "loss.png", "step", "loss (nats per token)") as axes:
-        for name, label, style in ("loss", "training", "-"), ("held_out_loss", "held out", "o-"):
-            if points := curves.pop(name, None):  # a long run's are averaged over groups of steps
-                groups = np.array_split(np.array(points), min(len(points), _MAX_POINTS))
-                means = np.transpose([group.mean(0) for group in groups])
-                axes.plot(*means, style, label=label, linewidth=1, markersize=3)
-    if curves:
-        with chart(folder / "zero_shot.png", "step", "zero-shot score (%)") as axes:
-            for name, points in curves.items():
-                steps, scores = np.transpose(points)
-                axes.plot(steps, 100 * scores, "o-", label=name.removeprefix(ZERO_SHOT), linewidth=1, markersize=3)
+    A panel that has no figure is left out, and with no panel there is no file.
+    """
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for figures, _ in read_metrics(path.with_name(METRICS)):
+        for name, value in figures.items():
+            if value is not None:
+                curves.setdefault(name, []).append((figures["step"], value))
+    found = {label: [name for glob in panels[label] for name in curves if fnmatchcase(name, glob)] for label in panels}
+    if labels := [label for label in found if found[label]]:
+        with chart(path, "step", *labels) as all_axes:
+            for axes, label in zip(np.ravel(all_axes), labels, strict=True):
+                for name in found[label]:
+                    groups = np.array_split(np.array(curves[name]), min(len(curves[name]), _MAX_POINTS))
+                    means = np.transpose([group.mean(0) for group in groups])
+                    axes.plot(*means, "o-" if len(groups) <= 50 else "-", label=name, linewidth=1, markersize=3)

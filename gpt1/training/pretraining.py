@@ -107,7 +107,7 @@ def pretrain(
     dtype = choose_dtype(chosen.precision, world.device)
     rows = options.micro_batch_size or rows_that_fit(gpt.config, context, world.device, dtype, fused)
     job = LanguageModelling(run, vocabulary, ids, windows, batch_size, rows)
-    job.probe = probe
+    job.probe, job.fused = probe, fused
     job.flops_per_token = gpt.config.flops_per_token(context)
     _train(job, gpt, chosen, options, dtype)
 
@@ -126,8 +126,6 @@ def _train(job: LanguageModelling, model: GPT, recipe: Recipe, options: Options,
     if recipe.warmup >= steps > 1:
         run.console.print(f"The run ends within its {recipe.warmup:,} steps of warm-up; --warmup shortens them.")
     finished = run.step == steps
-    if not finished:
-        run.note_backend(backend)
     if model.fused and steps >= _LONG_RUN and not finished:
         quick_check(world.device, dtype)
     if not run.resumed:

@@ -1,7 +1,9 @@
 """The settings of the training loop: those that decide the result, and those that only decide how it is reached."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,6 +72,7 @@ class Options:
     tensorboard: bool = False
     ddp_graph: bool = False  # let `cuda_graph` hold on several GPUs too, with the gradient exchange in the graph
     bf16_allreduce: bool = False  # exchange gradients in bf16
+    on_log: Callable[[dict[str, Any]], object] | None = None  # gets each line of metrics.jsonl, in the main process
 
     def __post_init__(self) -> None:
         check_range("micro_batch_size", self.micro_batch_size, 1)

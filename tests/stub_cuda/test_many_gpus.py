@@ -11,9 +11,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 
 import gpt1
-from gpt1.training import replicas
 from gpt1.training.loop import Job, Options, Recipe
-from gpt1.training.step import Step
+from gpt1.training.step import DDP_WARMUP, Step
 from gpt1.training.world import World
 from tests.stub_cuda.observe import counting, state
 from tests.stub_cuda.support import on_gpu
@@ -81,13 +80,13 @@ def counts_over(step, steps):
 
 def test_graphs_are_opt_in():
     with first_of_two() as step:
-        assert counts_over(step, replicas.WARMUP_STEPS + 2).captures == 0
+        assert counts_over(step, DDP_WARMUP + 2).captures == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_the_exchange_is_captured_once_an_update_and_while_backward_goes_on(dtype):
     with first_of_two(ddp_graph=True, bf16_allreduce=dtype == torch.bfloat16) as step:
-        assert counts_over(step, replicas.WARMUP_STEPS).captures == 0
+        assert counts_over(step, DDP_WARMUP).captures == 0
         assert counts_over(step, 1).captures == 1
         seen = counts_over(step, 2)
     assert (seen.replays, seen.syncs, seen.matmuls) == (2, 0, 0)
@@ -111,7 +110,7 @@ def test_after_any_process_fails_to_capture_this_one_goes_on_without_graphs(whos
         warnings.catch_warnings(record=True) as notices,
     ):
         warnings.simplefilter("always")
-        counts_over(step, replicas.WARMUP_STEPS)
+        counts_over(step, DDP_WARMUP)
         is_due.append(True)
         seen = counts_over(step, 3)
     (notice,) = [str(each.message) for each in notices if "without a CUDA graph" in str(each.message)]

@@ -10,7 +10,7 @@ def _quiet(monkeypatch):
     """No hub, and no picture: drawing one takes longer than a small run. `finished` draws its own."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr("gpt1.training.language_modelling.plot_loss", lambda folder: None)
+    monkeypatch.setattr("gpt1.training.language_modelling.plot_log", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ from gpt1.cli.pretrain import python_manual
 from gpt1.data import Corpus, token_file
 from gpt1.training.monitor import read_metrics
 from gpt1.training.perplexity import mean_loss
-from gpt1.training.plot import plot_loss
+from gpt1.training.plot import plot_log
 from gpt1.training.world import World
 from tests.training.support import assert_same_run, child_environment, command, metrics, pretrain, pretrain_words
 
@@ -228,7 +228,7 @@ def test_the_flags_for_gpus_reach_the_loop(tmp_path, text, monkeypatch):
 
 
 def test_a_torn_line_in_the_log_is_dropped(tmp_path, text, finished, monkeypatch):
-    monkeypatch.setattr("gpt1.training.language_modelling.plot_loss", plot_loss)
+    monkeypatch.setattr("gpt1.training.language_modelling.plot_log", plot_log)
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     log = tmp_path / "metrics.jsonl"
     log.write_bytes(log.read_bytes().replace(b'{"step": 2, "lo', b"\0\0")[:-30])

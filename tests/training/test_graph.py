@@ -75,7 +75,7 @@ def test_a_training_step_never_waits_for_the_gpu(kernels, precision):
         report = step(step.load(1))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert report[0].isfinite()
+    assert report.values.isfinite().all()
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from gpt1.training.hardware import choose_device, peak_flops
 from gpt1.training.loop import Options, Recipe
+from gpt1.training.plot import plot_log
 from gpt1.training.step import Step
 from gpt1.training.world import World
 from tests.training.support import RandomTokens, checkpoint, fit, history, metrics, tiny_model
@@ -36,7 +37,7 @@ def test_any_split_of_a_batch_gives_the_whole_batchs_gradient(micro_batch_size):
     step = Step(tiny_model(), job, Recipe(steps=1, clip=0), Options(micro_batch_size), CPU)
     work = step.load(0)
     assert max(len(batch["ids"]) for batch in work.batches) <= micro_batch_size
-    assert_close(step(work)[0], loss)
+    assert_close(step(work).values[0], loss)
     assert_close([p.grad for p in step.model.parameters()], [p.grad for p in whole.parameters()])
 
 
@@ -74,7 +75,7 @@ def test_a_run_that_only_skips_is_stopped(tmp_path):
 def test_dropout_differs_by_step_and_seed():
     def losses(seed):
         step = Step(tiny_model(0.5), RandomTokens(), Recipe(steps=3, lr=0, seed=seed), Options(), CPU)
-        return [step(step.load(0)._replace(step=number))[0].item() for number in (0, 1, 0)]
+        return [step(step.load(0)._replace(step=number)).read()["loss"] for number in (0, 1, 0)]
 
     first, second, again = losses(0)
     assert first == again
@@ -109,6 +110,28 @@ def test_evaluation_runs_in_eval_mode_and_joins_its_steps_line(tmp_path):
 
     fit(tmp_path, Scores(), steps=5, options=Options(eval_every=2))
     assert [line.get("score") for line in metrics(tmp_path)] == [None, 0.2, None, 0.4, 0.5]
+
+
+def test_a_losss_terms_are_logged_apart_given_to_the_callback_and_drawn(tmp_path, capsys):
+    class TwoTerms(RandomTokens):
+        def loss(self, model, batch, totals):
+            loss = super().loss(model, batch, totals)
+            return {"quarter_loss": loss / 4, "loss": loss}
+
+        def evaluate(self, model, step):
+            return {"dev_loss": 2.0, "dev_score": math.nan}
+
+    lines = []
+    fit(tmp_path / "parts", TwoTerms(), options=Options(micro_batch_size=1, on_log=lines.append))
+    fit(tmp_path / "whole", options=Options(micro_batch_size=1))
+    assert_close(checkpoint(tmp_path / "parts"), checkpoint(tmp_path / "whole"), rtol=0, atol=0)
+    assert lines == metrics(tmp_path / "parts") and (lines[-1]["dev_loss"], lines[-1]["dev_score"]) == (2, None)
+    assert [4 * line["quarter_loss"] for line in lines] == [line["loss"] for line in metrics(tmp_path / "whole")]
+    assert f"quarter_loss {lines[-1]['quarter_loss']:.3f}" in capsys.readouterr().out
+
+    plot_log(tmp_path / "parts/two.png", {"loss": ["loss"], "terms": ["*_loss"], "score": ["dev_score"]})
+    plot_log(tmp_path / "parts/none.png", {"score": ["dev_score"]})
+    assert [path.name for path in tmp_path.glob("parts/*.png")] == ["two.png"]
 
 
 def test_a_second_ctrl_c_interrupts_at_once_and_the_handler_is_put_back(tmp_path):

@@ -75,7 +75,9 @@ def work(folder):
             with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
                 step(step.load(1))
             sent = [call.args[0] for call in all_reduce.call_args_list]
-            seen[f"exchanged {dtype}"] = sum(len(bucket) for bucket in sent if bucket.ndim and bucket.dtype == dtype)
+            seen[f"exchanged {dtype}"] = sum(
+                len(bucket) for bucket in sent if len(bucket) > 1 and bucket.dtype == dtype
+            )
             seen[f"gradient {dtype}"] = model.transformer.h[0].mlp.c_fc.weight.grad.flatten().tolist()
         seen["rows"] = [batch["ids"][0].tolist() for batch in step.load(1).batches]
 
