@@ -8,8 +8,7 @@ from typer import Argument, Option
 
 from gpt1 import tasks
 from gpt1.messages import PlainConsole
-from gpt1.tasks.per_class import class_table
-from gpt1.tasks.scoring import score_table
+from gpt1.tasks.predicting.scoring import class_table, score_table
 
 Model = Annotated[str, Argument(help="A fine-tuned folder; or a pretrained model, with --task.")]
 Data = Annotated[Path, Argument(help="A folder of splits, or one file with the columns that were trained on.")]

@@ -13,7 +13,7 @@ from gpt1.cli.evaluate import Encoding
 from gpt1.cli.pretrain import BF16_ALLREDUCE, DDP_GRAPH
 from gpt1.io.columns import plain
 from gpt1.tasks.catalog import TASKS, find_task
-from gpt1.tasks.settings import Settings
+from gpt1.tasks.finetuning.settings import Settings
 from gpt1.tasks.task import KINDS, Task
 
 

@@ -13,9 +13,9 @@ from gpt1 import tasks
 from gpt1.cli.evaluate import Data, Device, Encoding, Model, Precision, TaskName, Threshold
 from gpt1.io import atomic
 from gpt1.messages import printable
-from gpt1.tasks.files import find_files
-from gpt1.tasks.output import FORMATS, write_predictions
-from gpt1.tasks.reading import has_splits, read_files
+from gpt1.tasks.predicting.output import FORMATS, write_predictions
+from gpt1.tasks.reading.examples import has_splits, read_files
+from gpt1.tasks.reading.files import find_files
 
 _ERRORS = "backslashreplace"  # JSON can hold half of a character, which UTF-8 cannot
 _SUFFIXES = {".csv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".glue": "glue"}

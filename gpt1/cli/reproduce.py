@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gpt1.cli.evaluate import Device, Encoding, Precision
-from gpt1.tasks import reproduction
-from gpt1.tasks.settings import Settings
+from gpt1.tasks.finetuning import reproduction
+from gpt1.tasks.finetuning.settings import Settings
 from gpt1.training.recipe import check_range
 
 _MAX_SEEDS = 1000

@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 
 from gpt1.io.columns import Columns, Row, plain, record_rows
 from gpt1.io.frames import is_missing, records
-from gpt1.tasks.hub_layout import HUB_COLUMNS
 
 KINDS = ("classification", "entailment", "similarity", "multiple-choice")
 MAX_CHOICES = 1000
 _ID_COLUMNS = ("index", "id", "idx", "InputStoryid", "pairID")
+_NLI_COLUMNS = {"sentence1": "premise", "sentence2": "hypothesis", "gold_label": "label"}
+HUB_COLUMNS = {  # by task: the publisher's name for a column, and the Hugging Face hub's
+    "mrpc": {"#1 String": "sentence1", "#2 String": "sentence2", "Quality": "label"},
+    "stsb": {"score": "label"},
+    "qqp": {"is_duplicate": "label"},
+    "mnli": _NLI_COLUMNS,
+    "snli": _NLI_COLUMNS,
+}
 
 
 class Example(NamedTuple):

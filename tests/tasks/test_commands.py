@@ -11,7 +11,8 @@ import pytest
 
 from gpt1 import tasks
 from gpt1.messages import PlainConsole
-from gpt1.tasks.per_class import class_table, per_class
+from gpt1.tasks.predicting.metrics import per_class
+from gpt1.tasks.predicting.scoring import class_table
 from tests.tasks import layouts
 from tests.tasks.support import examples
 
@@ -254,7 +255,7 @@ def test_so_does_every_other_command_that_reads_text(gpt1, pretrained, tmp_path,
 
 
 def test_the_flags_for_gpus_reach_the_loop(gpt1, pretrained, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpt1.tasks.finetuning.train", lambda *arguments: sys.exit(arguments[-1]))
+    monkeypatch.setattr("gpt1.tasks.finetuning.run.train", lambda *arguments: sys.exit(arguments[-1]))
     command = ["finetune", "rte", layouts.write("rte", tmp_path / "data"), "--model", pretrained, "--out", tmp_path]
     for flags in [], ["--no-cuda-graph", "--ddp-graph", "--bf16-allreduce"]:
         options = gpt1(*command, *flags, status=None).status

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 import gpt1
 from gpt1 import tasks
 from gpt1.tasks import Example, Predictor, Task
-from gpt1.tasks.job import TaskJob
-from gpt1.tasks.settings import Settings
+from gpt1.tasks.finetuning.job import TaskJob
+from gpt1.tasks.finetuning.settings import Settings
 from gpt1.training.presets import PRESETS, suited_to
 from gpt1.training.world import World
 from tests.tasks.support import KINDS, examples
@@ -158,7 +158,7 @@ def test_a_run_that_resumes_on_another_backend_is_told_so(backend, finetune, mon
         return loss(*arguments)
 
     with monkeypatch.context() as first, pytest.raises(SystemExit):
-        first.setattr("gpt1.tasks.finetuning.backend_name", lambda device: backend)
+        first.setattr("gpt1.tasks.finetuning.run.backend_name", lambda device: backend)
         first.setattr(TaskJob, "loss", interrupted_loss)
         finetune(**options)
     monkeypatch.setenv("GPT1_BACKEND", "torch")

@@ -6,8 +6,8 @@ import pytest
 
 from gpt1 import tasks
 from gpt1.data import Corpus
-from gpt1.tasks.reading import read_files
-from gpt1.tasks.splits import read_splits
+from gpt1.tasks.reading.examples import read_files
+from gpt1.tasks.reading.splits import read_splits
 
 pyarrow = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import gpt1
-from gpt1.tasks.job import TaskJob
-from gpt1.tasks.packing import pack
-from gpt1.tasks.predictor import with_head
-from gpt1.tasks.settings import Settings
-from gpt1.tasks.transform import Specials, encode
+from gpt1.tasks.finetuning.job import TaskJob
+from gpt1.tasks.finetuning.settings import Settings
+from gpt1.tasks.predicting.packing import pack
+from gpt1.tasks.predicting.predictor import with_head
+from gpt1.tasks.predicting.sequences import Specials, encode
 from gpt1_kernels.testing.accuracy import error_floor
 from tests.tasks.support import KINDS, examples
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from gpt1.tasks.metrics import class_scores, regression_scores
+from gpt1.tasks.predicting.metrics import class_scores, regression_scores
 
 
 def test_two_classes():

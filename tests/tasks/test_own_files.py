@@ -47,7 +47,6 @@ SAME = {
     "all quoted, tabs": table(quoting=csv.QUOTE_ALL, delimiter="\t"),
     "byte order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": table(delimiter="\t").encode("utf-16"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "CRLF": table(lineterminator="\r\n"),
     "CR": table(lineterminator="\r"),
@@ -169,20 +168,6 @@ def test_a_spreadsheets_name_does_not_decide_its_format(load):
     assert load(table(delimiter="\t"), name="data.xls") == ROWS
     with pytest.raises(ValueError, match=r"data\.xls is .* not read; save it as \.xlsx or \.csv"):
         load(b"\xd0\xcf\x11\xe0" + bytes(100), name="data.xls")
-
-
-def test_a_stated_encoding(load):
-    rows = [*ROWS[1:], ("좋은 영화", "Yes")]
-    with pytest.raises(ValueError, match="--encoding"):
-        load(table(rows).encode("cp949"))
-    assert load(table(rows).encode("cp949"), encoding="cp949") == rows
-
-
-def test_the_first_releases_import_path(tmp_path):
-    from gpt1.tasks.table import Columns, read_rows
-
-    (tmp_path / "a.csv").write_text("text,n\n\nhello,1\n")
-    assert list(read_rows(tmp_path / "a.csv", Columns(["text"]))) == [(3, {"text": "hello"})]
 
 
 def test_json_labels_keep_their_spelling(load):

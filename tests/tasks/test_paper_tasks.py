@@ -9,11 +9,11 @@ import pytest
 
 import gpt1
 from gpt1 import tasks
-from gpt1.tasks.job import TaskJob
-from gpt1.tasks.packing import in_runs, pack
-from gpt1.tasks.settings import Settings
-from gpt1.tasks.splits import read_splits
-from gpt1.tasks.transform import Specials, encode
+from gpt1.tasks.finetuning.job import TaskJob
+from gpt1.tasks.finetuning.settings import Settings
+from gpt1.tasks.predicting.packing import in_runs, pack
+from gpt1.tasks.predicting.sequences import Specials, encode
+from gpt1.tasks.reading.splits import read_splits
 from tests.tasks import layouts
 
 # The folder, the paper's metric, and the rows of each split that a run on the real files scores.

@@ -9,8 +9,8 @@ from statistics import median
 import pytest
 
 from gpt1 import tasks
-from gpt1.tasks.job import TaskJob
-from gpt1.tasks.summary import plot_analyses
+from gpt1.tasks.finetuning.job import TaskJob
+from gpt1.tasks.finetuning.reproduction import plot_analyses
 from gpt1.training.plot import chart
 from tests.tasks import layouts
 
@@ -32,7 +32,7 @@ def drawn(monkeypatch):
         with chart(path, *labels) as charts[path.name]:
             yield charts[path.name]
 
-    for module in "tasks.summary", "training.plot":
+    for module in "tasks.finetuning.reproduction", "training.plot":
         monkeypatch.setattr(f"gpt1.{module}.chart", watched)
     return charts
 

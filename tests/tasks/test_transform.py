@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gpt1.tasks import Example
-from gpt1.tasks.packing import in_runs, pack
-from gpt1.tasks.transform import Encoded, Specials, encode, fit
+from gpt1.tasks.predicting.packing import in_runs, pack
+from gpt1.tasks.predicting.sequences import Encoded, Specials, encode, fit
 from tests.tasks.support import KINDS
 
 SPECIALS = Specials(1000, 1001, 1002)

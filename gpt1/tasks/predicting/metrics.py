@@ -1,7 +1,13 @@
 """The paper's metrics, as fractions. One that is undefined, as a correlation with a constant is, counts as 0."""
 
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from gpt1.tasks.task import Example, Prediction
 
 
 def class_scores(truth: ArrayLike, predicted: ArrayLike, classes: int) -> dict[str, float]:
@@ -33,3 +39,23 @@ def _ranks(values: NDArray) -> NDArray:
     """Ties share the mean of their ranks."""
     _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[place]
+
+
+def per_class(
+    labels: Sequence[str], examples: Sequence[Example], predictions: Sequence[Prediction]
+) -> dict[str, dict[str, Any]]:
+    """By true class. `predicted` is its row of the confusion matrix. A share of nothing counts as 0."""
+    pairs = Counter((one.label, prediction.label) for one, prediction in zip(examples, predictions, strict=True))
+    claimed = Counter(prediction.label for prediction in predictions)
+    classes = {}
+    for label in labels:
+        row = {other: pairs[label, other] for other in labels}
+        hits, actual = row[label], sum(row.values())
+        classes[label] = {
+            "examples": actual,
+            "precision": hits / max(claimed[label], 1),
+            "recall": hits / max(actual, 1),
+            "f1": 2 * hits / max(actual + claimed[label], 1),
+            "predicted": row,
+        }
+    return classes

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpt1.io.columns import NoLabelsError
-from gpt1.tasks.labels import settle_labels
-from gpt1.tasks.reading import Data, has_split, has_splits, read, read_raw
+from gpt1.tasks.reading.examples import Data, has_split, has_splits, read, read_raw
+from gpt1.tasks.reading.labels import settle_labels
 from gpt1.tasks.task import Example, Task
 
 log = logging.getLogger(__name__)

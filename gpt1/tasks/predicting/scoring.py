@@ -1,6 +1,5 @@
 """A model's scores on labelled examples, and the table that sets them beside the paper's."""
 
-import dataclasses
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,43 +11,21 @@ from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 
 from gpt1.gpt import GPT
-from gpt1.io.hub import resolve
-from gpt1.tasks.catalog import find_task
-from gpt1.tasks.metrics import class_scores, regression_scores
-from gpt1.tasks.per_class import per_class as class_figures
-from gpt1.tasks.predictor import Predictor, read_description
-from gpt1.tasks.reading import Data, has_splits, read
-from gpt1.tasks.splits import scored_splits
+from gpt1.tasks.catalog import TASKS, find_task_folders
+from gpt1.tasks.predicting.metrics import class_scores, regression_scores
+from gpt1.tasks.predicting.metrics import per_class as class_figures
+from gpt1.tasks.predicting.predictor import Predictor
+from gpt1.tasks.predicting.zero_shot import ZeroShot
+from gpt1.tasks.reading.examples import Data, has_splits, read
+from gpt1.tasks.reading.splits import scored_splits
 from gpt1.tasks.task import Example, Prediction, Task
-from gpt1.tasks.zero_shot import ZeroShot
 from gpt1.tokenizer import Tokenizer
-from gpt1.training.hardware import choose_device
-from gpt1.training.recipe import check_precision
+from gpt1.training.language_modelling import Probe
+from gpt1.training.plot import ZERO_SHOT
+
+_WIDEST_MATRIX = 8  # classes; more do not fit a terminal
 
 Scores = dict[str, dict[str, Any]]  # by split, or split/group
-
-
-def load(
-    model: str | os.PathLike[str],
-    task: Task | str | None = None,
-    *,
-    threshold: float | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-) -> Predictor | ZeroShot:
-    """A fine-tuned folder's own predictor, or for a model that was only pretrained, `task`'s zero-shot heuristic."""
-    check_precision(precision)
-    task, saved = None if task is None else find_task(task), read_description(resolve(model))
-    if threshold is not None and (saved or not task or task.zero_shot != "threshold"):
-        raise ValueError("a threshold is only for zero-shot cola")
-    if saved:
-        if task and task.name != saved["task"].name:
-            raise ValueError(f"{model} was fine-tuned for {saved['task'].name}, not for {task.name}")
-        return dataclasses.replace(Predictor.from_pretrained(model, device=choose_device(device)), precision=precision)
-    if not task:
-        raise ValueError(f"{model} has not been fine-tuned; to try it zero-shot, name a task with --task")
-    gpt = GPT.from_pretrained(model).to(choose_device(device))
-    return ZeroShot(task, gpt, Tokenizer.from_pretrained(model), threshold, precision)
 
 
 def evaluate(
@@ -133,3 +110,45 @@ def score_table(task: Task, scores: Mapping[str, Mapping[str, float]]) -> Table:
         percents = [f"{100 * figures[name]:.1f}" if name in figures else "" for name in shown]
         table.add_row(split, f"{figures['examples']:,}", f"{figures['cut']:,}", *percents)
     return table
+
+
+def class_table(split: str, classes: dict[str, dict[str, Any]]) -> Table:
+    """With many classes, each one's commonest mistake stands in for its row of the matrix."""
+    shares, whole = ("precision", "recall", "f1"), len(classes) <= _WIDEST_MATRIX
+    confusions = [f"as {label}" for label in classes] if whole else ["most often mistaken for"]
+    table = Table(
+        Column(split, overflow="fold"),
+        *(Column(name, justify="right", no_wrap=True) for name in ("examples", *shares)),
+        *(Column(name, justify="right", overflow="fold") for name in confusions),
+        box=SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+        caption="as X: how many of the row's examples were predicted as X" if whole else None,
+        caption_justify="left",
+    )
+    for label, figures in classes.items():
+        counts = [f"{count:,}" for count in figures["predicted"].values()]
+        mistakes = +Counter(figures["predicted"] | {label: 0})
+        worst = "".join(f"{other} ({count:,})" for other, count in mistakes.most_common(1))
+        percents = (f"{100 * figures[name]:.1f}" for name in shares)
+        table.add_row(label, f"{figures['examples']:,}", *percents, *(counts if whole else [worst]))
+    return table
+
+
+def zero_shot_probe(data: Path, encoding: str | None = None, precision: str = "auto") -> Probe:
+    """For `pretrain`: scores the dev set of each task in `data` that has a heuristic. The files are read now."""
+    folders = find_task_folders(data)
+    tasks = [TASKS[name] for name in folders if TASKS[name].zero_shot or TASKS[name].choices]
+    if not tasks:
+        raise ValueError(f"{data} has no task with a zero-shot heuristic: cola, sst2, race or storycloze")
+    devs = [(task, read(task, folders[task.name], "dev", encoding=encoding)) for task in tasks]
+
+    def probe(model: GPT, tokenizer: Tokenizer) -> dict[str, float]:
+        figures = {}
+        for task, examples in devs:
+            predictions = ZeroShot(task, model, tokenizer, precision=precision).predict(examples)
+            scores = score(task, "dev", examples, predictions)["dev"]
+            figures[f"{ZERO_SHOT}{task.name}_{task.metric}"] = scores[task.metric]
+        return figures
+
+    return probe

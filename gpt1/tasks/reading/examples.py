@@ -11,13 +11,17 @@ from typing import Any
 from gpt1.io.columns import NoColumnError, NoLabelsError, Row
 from gpt1.io.table import read_lines, read_rows
 from gpt1.tasks.catalog import find_task
-from gpt1.tasks.files import find_files, inside_one_split, split_files, split_names
-from gpt1.tasks.hub_layout import HIDDEN, HUB_LABELS
-from gpt1.tasks.labels import label_key, settle_labels
+from gpt1.tasks.reading.files import find_files, inside_one_split, split_files, split_names
+from gpt1.tasks.reading.labels import label_key, settle_labels
 from gpt1.tasks.task import Example, Input, Task
 
 log = logging.getLogger(__name__)
 
+HIDDEN = "-1"  # the label of a test row, or of one on which the annotators did not agree
+HUB_LABELS = {  # by task: the names behind the ids 0, 1, ...
+    **dict.fromkeys(("qnli", "rte"), ("entailment", "not_entailment")),
+    **dict.fromkeys(("mnli", "snli"), ("entailment", "neutral", "contradiction")),
+}
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 
 Data = str | os.PathLike[str] | Iterable[Input] | Mapping[str, Iterable[Input]]  # the last has a table for each split

@@ -14,15 +14,15 @@ from gpt1.io import atomic
 from gpt1.io.tensor_files import read_json
 from gpt1.model import LanguageModel
 from gpt1.tasks.catalog import find_task
-from gpt1.tasks.job import TaskJob, score_together
-from gpt1.tasks.predictor import HEAD_FILE, Predictor, read_description
-from gpt1.tasks.reading import Data
-from gpt1.tasks.scoring import score_table
-from gpt1.tasks.settings import PAPER_LR, Settings
-from gpt1.tasks.splits import Splits, read_splits
+from gpt1.tasks.finetuning.job import TaskJob, score_together
+from gpt1.tasks.finetuning.settings import PAPER_LR, Settings
+from gpt1.tasks.finetuning.start import untrained
+from gpt1.tasks.predicting.predictor import HEAD_FILE, Predictor, read_description
+from gpt1.tasks.predicting.scoring import score_table
+from gpt1.tasks.predicting.sequences import Encoded
+from gpt1.tasks.reading.examples import Data
+from gpt1.tasks.reading.splits import Splits, read_splits
 from gpt1.tasks.task import Task
-from gpt1.tasks.transform import Encoded
-from gpt1.tasks.untrained import untrained
 from gpt1.training import presets
 from gpt1.training.hardware import choose_device, choose_dtype, rows_that_fit
 from gpt1.training.loop import Options, Run, open_run, train

@@ -11,12 +11,12 @@ from gpt1.gpt import GPT
 from gpt1.io.columns import plain
 from gpt1.io.hub import resolve
 from gpt1.messages import name_some
-from gpt1.tasks.labels import label_key
-from gpt1.tasks.predictor import Predictor, load_head, read_description, with_head
-from gpt1.tasks.settings import Settings
-from gpt1.tasks.splits import Splits
+from gpt1.tasks.finetuning.settings import Settings
+from gpt1.tasks.predicting.predictor import Predictor, load_head, read_description, with_head
+from gpt1.tasks.predicting.sequences import Specials
+from gpt1.tasks.reading.labels import label_key
+from gpt1.tasks.reading.splits import Splits
 from gpt1.tasks.task import Task
-from gpt1.tasks.transform import Specials
 from gpt1.tokenizer import Tokenizer
 from gpt1.training.limits import check_model_fits
 from gpt1.training.presets import Preset

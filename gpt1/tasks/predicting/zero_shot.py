@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpt1.gpt import GPT
+from gpt1.tasks.predicting.sequences import Encoded, Tokens, fit, room_beside, tokenize
 from gpt1.tasks.task import Example, Prediction, Task
-from gpt1.tasks.transform import Encoded, Tokens, fit, room_beside, tokenize
 from gpt1.tokenizer import Tokenizer
 from gpt1.training.hardware import autocast, choose_dtype
 

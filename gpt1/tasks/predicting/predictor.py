@@ -8,19 +8,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load, save
 
 from gpt1.gpt import GPT
 from gpt1.io import atomic, checkpoint
 from gpt1.io.hub import resolve
 from gpt1.model.heads import TaskModel
-from gpt1.tasks.packing import in_runs, pack
+from gpt1.tasks.catalog import find_task
+from gpt1.tasks.predicting.packing import in_runs, pack
+from gpt1.tasks.predicting.sequences import Encoded, Specials, encode
+from gpt1.tasks.predicting.zero_shot import ZeroShot
 from gpt1.tasks.task import Example, Input, Prediction, Task
-from gpt1.tasks.transform import Encoded, Specials, encode
 from gpt1.tokenizer import Tokenizer
-from gpt1.training.hardware import autocast, choose_dtype
+from gpt1.training.hardware import autocast, choose_device, choose_dtype
+from gpt1.training.recipe import check_precision
 
 FORMAT = 1
 TASK_FILE, HEAD_FILE = "task.json", "head.safetensors"
@@ -75,7 +78,7 @@ class Predictor:
         with atomic.write_folder(folder) as staged:
             checkpoint.save(staged, self.model.gpt.config, self.model.gpt.state_dict())
             self.tokenizer.save_pretrained(staged)
-            (staged / HEAD_FILE).write_bytes(save(self.model.head.state_dict()))
+            (staged / HEAD_FILE).write_bytes(safetensors.torch.save(self.model.head.state_dict()))
             (staged / TASK_FILE).write_text(json.dumps(description, indent=2) + "\n")
 
     @classmethod
@@ -97,7 +100,7 @@ def with_head(gpt: GPT, task: Task, dropout: float = 0.1) -> TaskModel:
 def load_head(head: torch.nn.Linear, folder_or_hub_name: str | os.PathLike[str]) -> None:
     path = resolve(folder_or_hub_name, [HEAD_FILE]) / HEAD_FILE
     try:
-        head.load_state_dict(load(path.read_bytes()))
+        head.load_state_dict(safetensors.torch.load(path.read_bytes()))
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged, or is another task's: {error}") from error
 
@@ -115,3 +118,26 @@ def read_description(folder: Path) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
     raise ValueError(f"{path} has format {version}; this release reads up to {FORMAT}: upgrade gpt1")
+
+
+def load(
+    model: str | os.PathLike[str],
+    task: Task | str | None = None,
+    *,
+    threshold: float | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> Predictor | ZeroShot:
+    """A fine-tuned folder's own predictor, or for a model that was only pretrained, `task`'s zero-shot heuristic."""
+    check_precision(precision)
+    task, saved = None if task is None else find_task(task), read_description(resolve(model))
+    if threshold is not None and (saved or not task or task.zero_shot != "threshold"):
+        raise ValueError("a threshold is only for zero-shot cola")
+    if saved:
+        if task and task.name != saved["task"].name:
+            raise ValueError(f"{model} was fine-tuned for {saved['task'].name}, not for {task.name}")
+        return dataclasses.replace(Predictor.from_pretrained(model, device=choose_device(device)), precision=precision)
+    if not task:
+        raise ValueError(f"{model} has not been fine-tuned; to try it zero-shot, name a task with --task")
+    gpt = GPT.from_pretrained(model).to(choose_device(device))
+    return ZeroShot(task, gpt, Tokenizer.from_pretrained(model), threshold, precision)

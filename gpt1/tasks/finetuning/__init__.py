@@ -1,0 +1,1 @@
+"""Training on a task: one run, or all those of the paper."""

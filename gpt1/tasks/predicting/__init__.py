@@ -1,0 +1,1 @@
+"""From examples to token sequences, predictions, scores and an exported model."""
