@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gpt1_kernels.runtime import choices, devices
+from gpt1_kernels.runtime import backend, choices, devices, tuning
 
 
 class Card(NamedTuple):
@@ -22,6 +22,7 @@ class Card(NamedTuple):
 
 
 CARDS = {
+    "t4": Card("cuda", 75, 40, 64 * 1024),
     "a100": Card("cuda", 80, 108, 163 * 1024),
     "rtx3090": Card("cuda", 86, 82, 99 * 1024),
     "rtx4090": Card("cuda", 89, 128, 99 * 1024),
@@ -116,10 +117,13 @@ def stand_in(name: str, *, try_all: bool = False) -> Iterator[StandIn]:
         stack.enter_context(mock.patch.dict(choices.chosen, clear=True))
         stack.enter_context(mock.patch.dict(choices.plans, clear=True))
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
+        stack.enter_context(mock.patch.object(tuning, "_majority", lambda _, candidates, __: candidates))  # no results
+        if driver.card.backend == "cuda":
+            stack.enter_context(mock.patch.object(backend, "_capability", lambda _: divmod(driver.card.arch, 10)))
         stack.callback(driver.let_go)
         stack.callback(devices.hardware.cache_clear)
         devices.hardware.cache_clear()
         if try_all:
             forgetful = mock.Mock(**{"get_file.return_value": None})
-            stack.enter_context(mock.patch("gpt1_kernels.runtime.tuning.get_cache_manager", lambda _: forgetful))
+            stack.enter_context(mock.patch.object(tuning, "get_cache_manager", lambda _: forgetful))
         yield driver

@@ -44,7 +44,7 @@ def ours(task: Lengths, examples: list[Encoded], workload: Workload, cuda_graph:
         model = task_model(task, workload.config)
     step = Step(model, job, Recipe(steps=1000), Options(cuda_graph=cuda_graph), world)
     batches = [step.load(number) for number in range(STEPS)]
-    return lambda: [step(batch) for batch in batches][-1][0]
+    return lambda: [step(batch) for batch in batches][-1].values[0]
 
 
 class TransformersTaskModel(nn.Module):

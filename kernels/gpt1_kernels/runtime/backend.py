@@ -15,6 +15,7 @@ OPS = ("attention", "bias_gelu", "layer_norm", "cross_entropy", "embedding", "ad
 _SWITCHES = (*OPS, "plans", "compute_copies")  # what GPT1_DISABLE may name
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_WIDTH = 8192
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
 
 _log = logging.getLogger("gpt1")
 _noticed: set[str] = set()
@@ -99,6 +100,11 @@ def interpreting() -> bool:
 
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Whether memory ran out, by the error's words: cuBLAS, Triton and `torch.compile` each raise their own type."""
+    return any(words in str(error) for words in _NO_MEMORY)
 
 
 def unsupported_dtype(*dtypes: torch.dtype) -> str | None:

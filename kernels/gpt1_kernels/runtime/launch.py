@@ -1,5 +1,6 @@
 """Launches a Triton kernel with little host time: once seen, a call is one dictionary lookup from the driver."""
 
+import functools
 import operator
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +36,7 @@ class Kernel:
     candidates      tuned constants and launch options, best guess first, for each GPU family and for "other"
     key             as in `triton.autotune`: the scalars that, with the tensors' dtypes, call for tuning again
     in_place        the names of the arguments that are both read and written
+    writes          those that are only written, on which candidates must agree; a `*partial` is summed by rows first
     compute_bound   it runs on the tensor cores, so its traffic is counted apart
     """
 
@@ -46,10 +48,11 @@ class Kernel:
         candidates: Callable[[Any], Mapping[str, Sequence[Config]]],
         key: Sequence[str] = (),
         in_place: Callable[[Any], Sequence[str]] = lambda _: (),
+        writes: Sequence[str] = (),
         compute_bound: bool = False,
     ) -> None:
         self.function, self.grid, self.candidates = function, grid, candidates
-        self.key, self.in_place, self.compute_bound = key, in_place, compute_bound
+        self.key, self.in_place, self.writes, self.compute_bound = key, in_place, writes, compute_bound
         self.name = function.fn.__name__
         self._in_order: Callable[[dict[str, Any]], tuple[Any, ...]] | None = None
         KERNELS[self.name] = self
@@ -108,21 +111,31 @@ class Kernel:
     def _choose(self, named: dict[str, Any], first: Tensor, hardware: devices.Hardware) -> Config:
         table = self.candidates(SimpleNamespace(**named))
         candidates = table.get(hardware.family) or table["other"]
-        if len(candidates) == 1 or interpreting() or first.numel() < TUNE_FROM:
+        if len(candidates) == 1 or interpreting():
             return candidates[0]
-
-        def prepare() -> tuning.Launch:
-            overwritten = self.in_place(SimpleNamespace(**named))
-            scratch = [value.clone() if name in overwritten else value for name, value in named.items()]
-            return lambda config: self.function[self._grid(named, config)](*scratch, **config, **_OPTIONS)
-
         traits = [
             f"{name}={value.dtype if isinstance(value, Tensor) else value}".replace("torch.", "")
             for name, value in named.items()
             if isinstance(value, Tensor) or name in self.key
         ]
         variant = " ".join([hardware.name, self.name, *traits])
-        return tuning.choose(variant, self.source, candidates, None if tuning.is_capturing(first) else prepare)
+        if first.numel() < TUNE_FROM:
+            return tuning.default(variant, self.source, candidates)
+        in_place = self.in_place(SimpleNamespace(**named))
+
+        def launch(scratch: dict[str, Tensor], config: Config) -> None:
+            self.function[self._grid(named, config)](*(named | scratch).values(), **config, **_OPTIONS)
+
+        def prepare() -> tuning.Launch:
+            return functools.partial(launch, {name: named[name].clone() for name in in_place})
+
+        def outputs(config: Config) -> list[Tensor]:
+            """Zeros show a store that is left out. Candidates share out partial sums differently."""
+            scratch = {name: _zeros_laid_out_as(named[name]) for name in self.writes if named[name] is not None}
+            launch(scratch := scratch | {name: named[name].clone() for name in in_place}, config)
+            return [x.sum(0) if name.endswith("partial") else x for name, x in scratch.items()]
+
+        return tuning.choose(variant, self.source, candidates, None if tuning.is_capturing(first) else prepare, outputs)
 
 
 def kernel(**settings: Any) -> Callable[[Any], Kernel]:
@@ -133,6 +146,10 @@ def kernel(**settings: Any) -> Callable[[Any], Kernel]:
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     """The kernels take no strides."""
     return None if tensor is None else tensor.contiguous()
+
+
+def _zeros_laid_out_as(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, x.stride()).zero_()
 
 
 def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from gpt1_kernels.runtime.backend import backend_name, full_precision, interpreting, use_triton
+from gpt1_kernels.runtime.backend import backend_name, full_precision, interpreting, is_out_of_memory, use_triton
 from gpt1_kernels.testing.accuracy import Error, compare
 from gpt1_kernels.testing.cases import BLOCKS, WITH_DROPOUT, Sizes, fused_op, reference_op, sample_inputs
 from gpt1_kernels.testing.masks import dropout_mask, reseeded
@@ -25,7 +25,6 @@ _SWITCHES = {
 }
 _DROPOUT = 0.1  # the rate is compiled in, so this checks the very code that the paper's recipe runs
 _SMALL = Sizes(batch=2, length=24, width=32, heads=2, vocab=50)
-_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
 _T = TypeVar("_T")
 
 
@@ -138,11 +137,6 @@ def _errors(op: str, sizes: Sizes, device: torch.device, dtype: torch.dtype, on_
         fused = reseeded(partial(fused, dropout_p=_DROPOUT), device)
         reference = partial(reference, dropout_mask=dropout_mask(op, sizes, device, dtype, _DROPOUT))
     return compare(fused, reference, sample_inputs(op, sizes, device, dtype), dtype, autocast=dtype != torch.float32)
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """By its words: cuBLAS, Triton and torch.compile each raise a type of their own."""
-    return any(words in str(error) for words in _NO_MEMORY)
 
 
 def _as_large_as_fits(function: Callable[[Sizes], _T], sizes: Sizes) -> _T:
