@@ -1,6 +1,6 @@
 """What a model built on the ops needs around them: argument checks, notices, and facts that PyTorch keeps private."""
 
-from gpt1_kernels.common.compute_copies import GraphCopies
+from gpt1_kernels.block.packing import static_shapes
 from gpt1_kernels.legacy import redirect
 from gpt1_kernels.runtime.backend import compute_dtype, interpreting, notice
 from gpt1_kernels.runtime.checks import check_choice, check_id_dtype, check_ids, check_values
@@ -18,7 +18,6 @@ from gpt1_kernels.runtime.private import (
 )
 
 __all__ = [
-    "GraphCopies",
     "TiedModule",
     "abandon_capture",
     "check_choice",
@@ -34,6 +33,7 @@ __all__ = [
     "notice",
     "parameters",
     "redirect",
+    "static_shapes",
     "stop_timing",
     "tree_flatten",
     "tree_map_only",

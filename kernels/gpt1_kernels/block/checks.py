@@ -1,9 +1,35 @@
-"""The kernels trust the parameters' shapes, so a wrong one would be read out of bounds."""
+"""The checks of `transformer_blocks`' arguments."""
 
 from torch import Tensor
 
-from gpt1_kernels.block.params import BlockParams, Norm, Projection
-from gpt1_kernels.runtime.checks import check_device, check_fraction, check_shape
+from gpt1_kernels.block.composed import OTHER_ACTIVATIONS
+from gpt1_kernels.block.params import BlockConfig, BlockParams, Norm, Projection
+from gpt1_kernels.ops.attention.spans import check_masks
+from gpt1_kernels.runtime.checks import check_choice, check_device, check_floats, check_fraction, check_shape
+
+
+def check_call(
+    x: Tensor,
+    config: BlockConfig,
+    key_mask: Tensor | None,
+    document_ids: Tensor | None,
+    query_mask: Tensor | None,
+    compute_copy: Tensor | None,
+) -> None:
+    if x.ndim != 3:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [batch, length, width]")
+    if config.n_head < 1 or x.shape[2] % config.n_head:
+        raise ValueError(f"the width is {x.shape[2]}; it must be a multiple of the {config.n_head} heads")
+    check_floats(x=x)
+    check_fraction("attn_dropout_p", config.attn_dropout_p)
+    check_fraction("resid_dropout_p", config.resid_dropout_p)
+    check_fraction("attn_proj_dropout_p", config.attn_branch_dropout_p)
+    check_choice("approximate", config.approximate, ("tanh", "none"))
+    check_choice("activation", config.activation, ("gelu", *OTHER_ACTIVATIONS))
+    check_masks(x, key_mask, document_ids)
+    check_shape("query_mask", query_mask, x.shape[:2])
+    check_shape("compute_copy", compute_copy, x.shape)
+    check_device(x.device, query_mask=query_mask, compute_copy=compute_copy)
 
 
 def check_params(params: BlockParams, x: Tensor, *, norm_names: tuple[str, str] = ("ln_1", "ln_2")) -> None:

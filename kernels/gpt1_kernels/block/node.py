@@ -43,10 +43,19 @@ class Copies(NamedTuple):
     mlp_proj: Tensor | None = None
 
 
+class _Params(NamedTuple):
+    qkv: Projection
+    attn_proj: Projection
+    ln_1: Norm
+    fc: Projection
+    mlp_proj: Projection
+    ln_2: Norm
+
+
 class Layer(NamedTuple):
     """All that a block takes, but for the two tensors that the block before it makes."""
 
-    params: BlockParams  # `ln_1` and `ln_2` are the norms that follow the two sublayers
+    params: _Params  # `ln_1` and `ln_2` are the norms that follow the two sublayers
     residual_norm: Norm | None  # if the residual's rows are an x_hat, the norm that made them
     copies: Copies
     spans: Tensor | None
@@ -78,7 +87,7 @@ class _Upstream(NamedTuple):
     saved: _Saved
 
 
-_LAYER, _SAVED, _PARAMS = Layout(Layer), Layout(_Saved), Layout(BlockParams)
+_LAYER, _SAVED, _PARAMS = Layout(Layer), Layout(_Saved), Layout(_Params)
 
 
 def copies_of(params: BlockParams, dtype: torch.dtype) -> Copies:
@@ -187,14 +196,14 @@ def _assemble(layer: Layer, compute_dtype: torch.dtype) -> launchers.Block:
     params, copies, seed, sites, options = layer.params, layer.copies, layer.seed, layer.sites, layer.options
     projections = {"qkv": params.qkv, "attn_proj": params.attn_proj, "fc": params.fc, "mlp_proj": params.mlp_proj}
     operands = [params.qkv.bias if copies.qkv_bias is None else copies.qkv_bias]
-    for name, (weight, _, low_rank) in projections.items():
+    for name, (weight, _, low_rank, _) in projections.items():
         operands += [weight if (copy := getattr(copies, name)) is None else copy]
         operands += [] if low_rank is None else [low_rank.a, low_rank.b]
     cast = iter(in_compute_dtype(operands, compute_dtype))
     qkv_bias = next(cast)
 
     linears = {}
-    for name, (weight, bias, low_rank) in projections.items():
+    for name, (weight, bias, low_rank, _) in projections.items():
         compute_weight, adapter = next(cast), None
         if low_rank is not None:
             dropout = Dropout.at(getattr(sites, name), seed=seed, p=low_rank.dropout_p)

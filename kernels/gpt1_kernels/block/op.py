@@ -6,23 +6,27 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from gpt1_kernels.block.params import BlockConfig, BlockParams, Norm, Projection
+from gpt1_kernels.block import composed, packing
+from gpt1_kernels.block.checks import check_call
+from gpt1_kernels.block.params import Attend, BlockConfig, BlockParams, Norm, Projection
 from gpt1_kernels.block.sites import sites_of
+from gpt1_kernels.block.stopgap import attention
 from gpt1_kernels.common.dropout import draw_seed, keep_threshold
 from gpt1_kernels.ops.attention.op import unsupported_head_dim
-from gpt1_kernels.ops.attention.spans import check_masks, make_spans
+from gpt1_kernels.ops.attention.spans import make_spans
+from gpt1_kernels.ops.gelu.op import bias_gelu
 from gpt1_kernels.ops.layer_norm.op import residual_layer_norm
 from gpt1_kernels.runtime import backend
 from gpt1_kernels.runtime.autograd import refuse_func_transforms
-from gpt1_kernels.runtime.checks import check_choice, check_device, check_fraction, check_shape
 from gpt1_kernels.runtime.private import has_saved_tensor_hooks
 
 _PARTS = ("attention", "bias_gelu", "layer_norm")
+_OPS = composed.Ops(attention, bias_gelu, residual_layer_norm)
 BLOCKS_IN_A_NODE = 4  # more would spare the host little, and hold more gradients at once
 
 
 def can_fuse_blocks(x: Tensor, heads: int) -> bool:
-    """Whether `transformer_blocks` takes this input. Where it does not, call the single ops.
+    """Whether `transformer_blocks` has a fused block for this input. If not, it composes one of the single ops.
 
     If the kernels are on, and the input's dtype or size is the obstacle, a notice says so once.
     """
@@ -47,25 +51,73 @@ def transformer_blocks(
     final_norm: Norm | None = None,
     key_mask: Tensor | None = None,
     document_ids: Tensor | None = None,
+    query_mask: Tensor | None = None,
     recompute: bool = False,
+    hidden_states: list[Tensor] | None = None,
+    attend: Attend | None = None,
     compute_copy: Tensor | None = None,
     out_in_compute_dtype: bool = False,
 ) -> Tensor:
-    """Post-norm blocks on `x`, [B, T, D]: x = ln_1(x + drop(attention(x))), then x = ln_2(x + drop(mlp(x))).
+    """A stack of transformer blocks, on any backend, device and dtype.
 
-    With `final_norm` they are pre-norm blocks, x += drop(attention(ln_1(x))) and so on, and that norm ends the stack.
-    `recompute` keeps only each block's input, and runs it again in backward, with the same results to the bit.
+    A post-norm block is x = ln_1(x + drop(attention(x))), then x = ln_2(x + drop(mlp(x))). Where the kernels allow,
+    each block is one fused op. Elsewhere it is composed of the single ops.
 
-    Two options spare casts under autocast. `compute_copy` is `x` in the compute dtype, and gets its gradient. With
-    `out_in_compute_dtype` the result stays in that dtype.
+    Args:
+        x: The input, [B, T, D].
+        blocks: Each block's parameters.
+        config: The settings that they share.
+        final_norm: Makes them pre-norm blocks, x += drop(attention(ln_1(x))) and so on, and ends the stack.
+        key_mask: [B, T], True at the tokens that others may attend to.
+        document_ids: [B, T]. A run of equal ids attends only within itself.
+        query_mask: [B, T], True at the outputs that are wanted. Positions in neither it nor `key_mask` come out as
+            zeros, and are not computed. That takes one host sync; so under `torch.compile`, in a CUDA graph and
+            under `support.static_shapes` they are computed after all, and then zeroed.
+        recompute: Keep only each block's input, and run the block again in backward, with the same results.
+        hidden_states: A list, to which each block's input, [B, T, D], is appended.
+        attend: `attend(layer, q, k, v)`, all [B, T, H, Dh], stands in for attention, its masks and its dropout, as
+            with a key/value cache. It is called once a layer, so the blocks are composed and never recomputed.
+        compute_copy: `x` in autocast's dtype, if the caller has it. It may spare a cast, and then gets the gradient.
+        out_in_compute_dtype: Leave the result in autocast's dtype, which spares a cast if a matmul comes next.
     """
+    check_call(x, config, key_mask, document_ids, query_mask, compute_copy)
+    is_fused = attend is None and config.activation == "gelu" and len(blocks) > 0
+    is_fused = is_fused and query_mask is None and hidden_states is None and _is_covered(blocks, config, final_norm)
+    if is_fused and can_fuse_blocks(x, config.n_head):
+        return _fused(
+            x, blocks, config, final_norm, key_mask, document_ids, recompute, compute_copy, out_in_compute_dtype
+        )
+    return composed.run(
+        *(_OPS, x, blocks, config, packing.packed(key_mask, document_ids, query_mask, few_sizes=x.is_cuda)),
+        final_norm=final_norm,
+        recompute=recompute,
+        out_in_compute_dtype=out_in_compute_dtype,
+        hidden_states=hidden_states,
+        attend=attend,
+    )
+
+
+def _is_covered(blocks: Sequence[BlockParams], config: BlockConfig, final_norm: Norm | None) -> bool:
+    if not config.causal or config.attn_proj_dropout_p is not None or (final_norm and final_norm.bias is None):
+        return False
+    parts = [part for block in blocks for part in block]
+    return all(getattr(part, "bias", None) is not None and not getattr(part, "transposed", False) for part in parts)
+
+
+def _fused(
+    x: Tensor,
+    blocks: Sequence[BlockParams],
+    config: BlockConfig,
+    final_norm: Norm | None,
+    key_mask: Tensor | None,
+    document_ids: Tensor | None,
+    recompute: bool,
+    compute_copy: Tensor | None,
+    out_in_compute_dtype: bool,
+) -> Tensor:
     from gpt1_kernels.block.node import Layer, Options, copies_of, run_node
 
     refuse_func_transforms()
-    _check_config(config, width=x.shape[2])
-    check_masks(x, key_mask, document_ids)
-    check_shape("compute_copy", compute_copy, x.shape)
-    check_device(x.device, compute_copy=compute_copy)
     options = Options(
         batch=x.shape[0],
         n_head=config.n_head,
@@ -129,11 +181,3 @@ def _most_blocks_in_a_node() -> int:
 
 def _projections(block: BlockParams) -> tuple[Projection, ...]:
     return block.qkv, block.attn_proj, block.fc, block.mlp_proj
-
-
-def _check_config(config: BlockConfig, *, width: int) -> None:
-    check_fraction("attn_dropout_p", config.attn_dropout_p)
-    check_fraction("resid_dropout_p", config.resid_dropout_p)
-    check_choice("approximate", config.approximate, ("tanh", "none"))
-    if width % config.n_head:
-        raise ValueError(f"the width is {width}; it must be a multiple of the {config.n_head} heads")

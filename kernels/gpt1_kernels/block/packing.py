@@ -1,0 +1,109 @@
+"""Leaves the padding out: the tokens that matter are gathered once, into one row, and scattered back at the end."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpt1_kernels.runtime.private import in_func_transform, is_fake
+
+_MIN_STEP = 64  # between two rounded counts: one of attention's tiles
+_MOST_KEPT = 31 / 32  # of the positions; past that, the copies cost about as much as they spare
+_static: list[None] = []  # not a thread's own, as autograd's thread may run a checkpointed forward pass again
+
+
+@contextlib.contextmanager
+def static_shapes() -> Iterator[None]:
+    """Inside it no op reads a count back from the device, so padding is computed, as it is in a CUDA graph.
+
+    Warm up under it before a capture, so that the warm-up meets the shapes that the graph will have.
+    """
+    _static.append(None)
+    try:
+        yield
+    finally:
+        _static.pop()
+
+
+class Packing(NamedTuple):
+    """A batch's masks, all [B, T], and which of its positions are computed."""
+
+    key_mask: Tensor | None
+    document_ids: Tensor | None
+    kept: Tensor | None = None  # the outputs that are not zeros; None if all that is computed is kept
+    rows: Tensor | None = None  # the computed positions, as indices into B T in rising order; None for all
+
+    def pack(self, x: Tensor) -> Tensor:
+        """[B, T, ...] -> [1, rows, ...]."""
+        return x if self.rows is None else x.flatten(0, 1).index_select(0, self.rows)[None]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """The reverse, with zeros where nothing was computed."""
+        if self.rows is None or self.key_mask is None:
+            return x
+        padded = x.new_zeros(self.key_mask.numel(), *x.shape[2:])
+        return padded.index_copy_(0, self.rows, x.squeeze(0)).unflatten(0, self.key_mask.shape)
+
+    def output(self, x: Tensor) -> Tensor:
+        """`unpack`, with zeros at every position that is not kept, whether it was computed or not."""
+        x = self.unpack(x)
+        return x if self.kept is None else torch.where(self.kept[..., None], x, 0)
+
+    def packed_masks(self) -> tuple[Tensor | None, Tensor | None]:
+        """The key mask and document ids of what `pack` gives. Each row's documents stay apart from the others'."""
+        if self.rows is None or self.key_mask is None:
+            return self.key_mask, self.document_ids
+        document = (self.rows // self.key_mask.shape[1])[None]
+        if (ids := self.document_ids) is not None:  # by runs, as two with one id may meet when padding has left
+            document = document + self.pack((ids != ids.roll(1, -1)).flatten().cumsum(0).view(ids.shape))
+        return self.pack(self.key_mask), document
+
+
+def padded(key_mask: Tensor | None, document_ids: Tensor | None, query_mask: Tensor | None) -> Packing:
+    """Computes every position. Those in neither mask are only zeroed."""
+    if key_mask is None or query_mask is None:
+        return Packing(key_mask, document_ids)
+    kept = key_mask.bool() if query_mask is key_mask else torch.logical_or(key_mask, query_mask)
+    return Packing(key_mask, document_ids, kept)
+
+
+def packed(
+    key_mask: Tensor | None, document_ids: Tensor | None, query_mask: Tensor | None, *, few_sizes: bool
+) -> Packing:
+    """Computes the positions in either mask, where a host sync for their count is allowed and they are few enough.
+
+    With `few_sizes` some padding stays, to round the count up. It is masked as a key, so it changes nothing.
+    """
+    whole = padded(key_mask, document_ids, query_mask)
+    if (kept := whole.kept) is None or not _may_sync(kept):
+        return whole
+    count, flat = count_kept(kept), kept.flatten()
+    if count == len(flat):
+        return Packing(None if query_mask is key_mask else key_mask, document_ids)
+    size = _round_up(count) if few_sizes else count
+    if size > _MOST_KEPT * len(flat):
+        return whole
+    if size > count:
+        flat = flat | ((~flat).cumsum(0) <= size - count)
+    rows = torch.nonzero_static(flat, size=size).squeeze(1)
+    return Packing(key_mask, document_ids, kept if size > count else None, rows)
+
+
+def count_kept(kept: Tensor) -> int:
+    """The one host sync."""
+    return int(kept.sum())
+
+
+def _round_up(count: int) -> int:
+    """To one of eight sizes between two powers of two, so that plans and launches meet few shapes."""
+    step = max(_MIN_STEP, 1 << count.bit_length() >> 4)
+    return max(-(-count // step), 1) * step
+
+
+def _may_sync(mask: Tensor) -> bool:
+    """A tracer would keep this batch's count for every batch."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _static or in_func_transform() or is_fake(mask):
+        return False
+    return not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
