@@ -12,7 +12,7 @@ from gpt1_kernels.ops.cross_entropy.op import linear_cross_entropy
 from gpt1_kernels.ops.embedding.op import embedding, embedding_with_compute_copy
 from gpt1_kernels.ops.gelu.op import bias_gelu
 from gpt1_kernels.ops.layer_norm.op import residual_layer_norm
-from gpt1_kernels.runtime.backend import BackendError, backend_name
+from gpt1_kernels.runtime.backend import BackendError, autocast_dtype, backend_name
 from gpt1_kernels.runtime.choices import restore_tuning, tuning_choices
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "LoRA",
     "Norm",
     "Projection",
+    "autocast_dtype",
     "backend_name",
     "bias_gelu",
     "can_fuse_blocks",

@@ -3,7 +3,7 @@ import torch
 
 from gpt1_kernels import linear_cross_entropy, reference
 from gpt1_kernels.ops.cross_entropy import chunks
-from tests.kernels.support import DEVICE, as_leaves, assert_accurate, each_dtype, inputs_for, interpreted
+from tests.kernels.support import DEVICE, as_leaves, assert_accurate, each_dtype, inputs_for, interpreted, normal
 
 OP = "linear_cross_entropy"
 
@@ -119,3 +119,20 @@ def test_leading_axes_and_a_bound_on_the_labels(backend, reduction, max_labels):
 def test_more_labels_than_were_promised_is_an_error():
     with pytest.raises(ValueError, match="with max_labels=3, all but that many must be ignored"):
         linear_cross_entropy(**inputs_for("linear_cross_entropy"), max_labels=3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "autocast"), [(torch.float32, False), (torch.bfloat16, False), (torch.float16, True)], ids=str
+)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_bias_over_chunks(backend, reduction, dtype, autocast, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 4)
+    inputs = inputs_for(OP, 1, 10) | {"bias": normal(50)}
+    inputs["labels"][::3] = -100
+    assert_accurate(OP, inputs, dtype, autocast=autocast, reduction=reduction, label_smoothing=0.1)
+
+
+def test_the_bias_may_be_all_that_is_trained(backend):
+    inputs, bias = inputs_for(OP, 1, 3), normal(50).requires_grad_()
+    ops = linear_cross_entropy, reference.linear_cross_entropy
+    torch.testing.assert_close(*[torch.autograd.grad(op(**inputs, bias=bias), bias) for op in ops])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from gpt1_kernels import embedding
 from gpt1_kernels.ops.embedding import reference
@@ -60,3 +61,36 @@ def test_the_copy_for_a_matmul_is_the_same_as_a_cast(used):
         sum((outs[i] * upstream[i]).sum() for i in used).backward()
         results.append([*outs, leaves["tokens"].grad, leaves["positions"].grad])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_no_positions():
+    inputs = inputs_for("embedding")
+    del inputs["positions"]
+    assert_accurate_with_dropout("embedding", inputs, torch.bfloat16, 0.2, row_mask((2, 9, 32), 0.2))
+    with pytest.raises(ValueError, match="no table of positions"):
+        embedding(**inputs, position_ids=inputs["ids"])
+
+
+@pytest.mark.parametrize("types", ["mostly the first", "not given"])
+def test_a_table_of_token_types(types):
+    inputs = inputs_for("embedding", 20, 9) | {"token_types": normal(2, 32)}
+    if types != "not given":
+        inputs["token_type_ids"] = (ids_below(30, 20, 9) == 0).long()
+    assert_accurate("embedding", inputs)
+
+
+@pytest.mark.parametrize("padding_idx", [1, -1])
+def test_padding_rows_get_no_gradient_as_in_pytorch(backend, padding_idx):
+    ours = as_leaves(inputs_for("embedding", 10, 9, vocab=3) | {"token_types": normal(2, 32)})
+    ours |= {"position_ids": ids_below(12, 10, 9), "token_type_ids": ids_below(2, 10, 9)}
+    theirs, upstream = as_leaves(ours), normal(10, 9, 32)
+    embedding(**ours, padding_idx=padding_idx, position_padding_idx=padding_idx).backward(upstream)
+    for table, ids in [("tokens", "ids"), ("positions", "position_ids"), ("token_types", "token_type_ids")]:
+        F.embedding(theirs[ids], theirs[table], None if table == "token_types" else padding_idx).backward(upstream)
+        torch.testing.assert_close(ours[table].grad, theirs[table].grad)
+    assert not ours["tokens"].grad[padding_idx].any() and not ours["positions"].grad[padding_idx].any()
+
+
+def test_a_padding_row_outside_its_table_is_named(backend):
+    with pytest.raises(ValueError, match="padding_idx is 50; its table has 50 rows"):
+        embedding(**inputs_for("embedding"), padding_idx=50)

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from gpt1_kernels import reference, residual_layer_norm
+from gpt1_kernels.common.dropout import Dropout
 from gpt1_kernels.testing.accuracy import compare
 from tests.kernels.support import (
     assert_accurate,
@@ -84,3 +85,14 @@ def test_returning_the_sum(read, dtype):
         return torch.stack([outputs[i] for i in read])
 
     assert_ok(compare(fused, plain, inputs_for(OP, width=96), dtype))
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_residual_rebuilt_from_the_norm_before(has_bias):
+    from gpt1_kernels.ops.layer_norm.kernel import forward
+
+    x, x_hat, weight, bias, gain = inputs_for(OP).values()
+    last = {"residual": x_hat, "residual_weight": gain, "residual_bias": bias if has_bias else None}
+    no_dropout = Dropout.draw(0.0, x.device)
+    out = forward(x=x, x_bias=None, **last, weight=weight, bias=None, dropout=no_dropout, eps=1e-5, out_dtype=x.dtype)
+    torch.testing.assert_close(out.out, reference.residual_layer_norm(x, x_hat * gain + bias * has_bias, weight))

@@ -1,5 +1,6 @@
 """The head's three matmuls, a chunk of rows at a time, on either backend. Only one chunk of logits ever exists."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,8 +20,9 @@ class Options(NamedTuple):
     compute_dtype: torch.dtype
     smoothing: float
     backend: str
-    needs_hidden: bool
-    needs_weight: bool
+    needs_hidden: bool = False
+    needs_weight: bool = False
+    needs_bias: bool = False
 
 
 class Output(NamedTuple):
@@ -29,11 +31,12 @@ class Output(NamedTuple):
     losses: Tensor
     grad_hidden: Tensor | None
     grad_weight: Tensor | None
+    grad_bias: Tensor | None
 
 
 @launcher
 def chunked_loss(
-    *, hidden: Tensor, weight: Tensor, labels: Tensor, row_weights: Tensor | None, options: Options
+    *, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, row_weights: Tensor | None, options: Options
 ) -> Output:
     """A negative label is ignored. Gradients need `row_weights`."""
     dtype, backend = options.compute_dtype, options.backend
@@ -43,7 +46,8 @@ def chunked_loss(
     losses = hidden.new_empty(rows, dtype=wide)
     grad_hidden = hidden.new_empty(rows, width, dtype=wide) if options.needs_hidden else None
     grad_head = hidden.new_empty(padded, width, dtype=wide) if options.needs_weight else None
-    results = Output(losses, grad_hidden, None if grad_head is None else grad_head[:vocab])
+    grad_bias = hidden.new_zeros(vocab, dtype=wide) if options.needs_bias else None
+    results = Output(losses, grad_hidden, None if grad_head is None else grad_head[:vocab], grad_bias)
     if is_fake(hidden):
         return results
 
@@ -52,20 +56,23 @@ def chunked_loss(
     else:
         score_rows = _score_rows
     multiply = _rounded_mm_into if backend == "torch" and hidden.is_cpu and dtype == torch.bfloat16 else mm_into
-    hidden, labels, head = hidden.to(dtype), labels.contiguous(), _padded_head(weight, padded, dtype)
+    hidden, labels, head = hidden.to(dtype), labels.contiguous(), _pad_rows(weight, padded, dtype)
+    product = torch.mm if bias is None else partial(torch.addmm, _pad_rows(bias, padded, dtype))
     row_weights = None if row_weights is None else row_weights.contiguous()
     step = min(CHUNK_ROWS, max(CHUNK_LOGITS[backend] // padded // 64, 1) * 64)
     buffer = hidden.new_empty(min(rows, step), padded)
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
         inputs = hidden[chunk]
-        logits = torch.mm(inputs, head.t(), out=buffer[: len(inputs)])
+        logits = product(inputs, head.t(), out=buffer[: len(inputs)])
         weights = None if row_weights is None else row_weights[chunk]
         score_rows(logits, labels[chunk], weights, losses[chunk], vocab, options.smoothing)
         if grad_hidden is not None:
             multiply(grad_hidden[chunk], logits, head)
         if grad_head is not None:
             multiply(grad_head, logits.t(), inputs, accumulate=start > 0)
+        if grad_bias is not None:
+            grad_bias += logits.sum(0, dtype=wide)[:vocab]
     return results
 
 
@@ -74,10 +81,10 @@ def _rounded_mm_into(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = Fa
     return out.add_(a @ b) if accumulate else out.copy_(a @ b)
 
 
-def _padded_head(weight: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+def _pad_rows(weight: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
     if rows == len(weight):
         return weight.to(dtype)
-    padded = weight.new_empty(rows, weight.shape[1], dtype=dtype)
+    padded = weight.new_empty(rows, *weight.shape[1:], dtype=dtype)
     padded[: len(weight)] = weight
     padded[len(weight) :].zero_()
     return padded

@@ -29,52 +29,67 @@ def linear_cross_entropy(
     weight: Tensor,
     labels: Tensor,
     *,
+    bias: Tensor | None = None,
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     row_weights: Tensor | None = None,
     max_labels: int | None = None,
 ) -> Tensor:
-    """The fp32 cross-entropy of `hidden @ weight.T` with `labels`: [..., D], [V, D], [...]. A mean over none is 0.
+    """The fp32 cross-entropy of the logits `hidden @ weight.T + bias`, which never exist all at once.
 
-    `row_weights`, [...], are constants that multiply the rows' losses before the reduction. `max_labels` promises that
-    at most so many labels count, which lets a GPU skip the other rows without a host sync. A CPU needs no promise.
+    Args:
+        hidden: [..., D].
+        weight: [V, D], as `nn.Linear` or a tied `nn.Embedding` holds it.
+        labels: [...], each below V or equal to `ignore_index`.
+        bias: [V].
+        reduction: "mean", "sum" or "none". A mean over no labels is 0, where PyTorch's is NaN.
+        ignore_index: The label of the rows that add nothing to the loss.
+        label_smoothing: As in `F.cross_entropy`.
+        row_weights: [...], constants that multiply the rows' losses before the reduction.
+        max_labels: An upper bound on the labels that are not ignored. A GPU then skips the other rows without a host
+            sync; a CPU always skips them. A batch with more labels is an error.
     """
     if hidden.ndim < 2 or weight.ndim != 2 or hidden.shape[-1] != weight.shape[1] or not weight.shape[0]:
         raise ValueError(
             f"hidden has shape {list(hidden.shape)} and weight {list(weight.shape)}; they must be [..., D] and [V, D]"
         )
-    check_floats(hidden=hidden, weight=weight)
+    check_floats(hidden=hidden, weight=weight, bias=bias)
+    check_shape("bias", bias, weight.shape[:1])
     check_shape("labels", labels, hidden.shape[:-1])
     check_shape("row_weights", row_weights, hidden.shape[:-1])
-    check_device(hidden.device, weight=weight, labels=labels, row_weights=row_weights)
+    check_device(hidden.device, weight=weight, bias=bias, labels=labels, row_weights=row_weights)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     check_fraction("label_smoothing", label_smoothing)
     dtype = compute_dtype(hidden)
-    if dtype != compute_dtype(weight):
-        raise TypeError(f"hidden has dtype {hidden.dtype} and weight {weight.dtype}; without autocast they must match")
+    for name, other in (("weight", weight), ("bias", bias)):
+        if other is not None and compute_dtype(other) != dtype:
+            raise TypeError(
+                f"hidden has dtype {hidden.dtype} and {name} {other.dtype}; without autocast they must match"
+            )
 
     backend = "triton" if use_triton("cross_entropy", hidden.device, unsupported_dtype(dtype)) else "torch"
     if not hidden.numel():
-        return reference.linear_cross_entropy(hidden, weight, labels, reduction=reduction, ignore_index=ignore_index)
+        return reference.linear_cross_entropy(
+            hidden, weight, labels, bias=bias, reduction=reduction, ignore_index=ignore_index
+        )
     refuse_func_transforms()
     count = _check_labels(labels, weight.shape[0], ignore_index, backend)
     if ignore_index >= 0:
         labels = labels.masked_fill(labels == ignore_index, -1)
-    options = Options(dtype, float(label_smoothing), backend, needs_grad(hidden), needs_grad(weight))
+    options = Options(dtype, float(label_smoothing), backend, needs_grad(hidden), needs_grad(weight), needs_grad(bias))
     if row_weights is not None:
-        row_weights = row_weights.detach().to(torch.promote_types(dtype, torch.float32))
-        row_weights = row_weights.flatten()
+        row_weights = row_weights.detach().to(torch.promote_types(dtype, torch.float32)).flatten()
     shape, hidden, labels = labels.shape, hidden.flatten(0, -2), labels.flatten()
     if (rows := _rows_worth_computing(labels, max_labels, weight, backend)) is not None:
         hidden, labels = hidden.index_select(0, rows), labels.index_select(0, rows)
         row_weights = None if row_weights is None else row_weights.index_select(0, rows)
 
     if reduction == "none":
-        losses = _RowLosses.apply(hidden, weight, labels, options)
+        losses = _RowLosses.apply(hidden, weight, bias, labels, options)
         losses = losses if row_weights is None else losses * row_weights
         return (losses if rows is None else losses.new_zeros(shape.numel()).index_copy(0, rows, losses)).view(shape)
-    total = _TotalLoss.apply(hidden, weight, labels, row_weights, options)
+    total = _TotalLoss.apply(hidden, weight, bias, labels, row_weights, options)
     if reduction == "sum":
         return total
     return total / ((labels >= 0).sum().clamp(min=1) if count is None else count)
@@ -115,6 +130,10 @@ def _headroom(dtype: torch.dtype) -> float:
     return 4096.0 if dtype == torch.float16 else 1.0
 
 
+def _dtypes(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[torch.dtype, ...]:
+    return hidden.dtype, weight.dtype, (weight if bias is None else bias).dtype
+
+
 def _scaled(grad: Tensor | None, factor: Tensor, dtype: torch.dtype) -> Tensor | None:
     """Cast to `dtype` as it is written, where autograd would make a second pass to do so."""
     if grad is None:
@@ -139,48 +158,57 @@ class _TotalLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, row_weights: Tensor | None, options: Options
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        row_weights: Tensor | None,
+        options: Options,
     ) -> Tensor:
-        ctx.headroom, ctx.dtypes = _headroom(options.compute_dtype), (hidden.dtype, weight.dtype)
+        ctx.headroom, ctx.dtypes = _headroom(options.compute_dtype), _dtypes(hidden, weight, bias)
         unit = scaled = None
-        if options.needs_hidden or options.needs_weight:
+        if options.needs_hidden or options.needs_weight or options.needs_bias:
             if row_weights is None:
                 scaled = torch.full_like(labels, ctx.headroom, dtype=torch.float32)
             else:
                 unit = _unit(row_weights, options.compute_dtype)
                 scaled = row_weights / unit
-        output = chunked_loss(hidden=hidden, weight=weight, labels=labels, row_weights=scaled, options=options)
-        ctx.save_for_backward(output.grad_hidden, output.grad_weight, unit)
-        return (output.losses if row_weights is None else output.losses * row_weights).sum()
+        losses, *grads = chunked_loss(
+            hidden=hidden, weight=weight, bias=bias, labels=labels, row_weights=scaled, options=options
+        )
+        ctx.save_for_backward(*grads, unit)
+        return (losses if row_weights is None else losses * row_weights).sum()
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight, unit = ctx.saved_tensors
-        hidden_dtype, weight_dtype = ctx.dtypes
+        *grads, unit = ctx.saved_tensors
         factor = grad * unit if unit is not None else grad if ctx.headroom == 1 else grad / ctx.headroom
-        return _scaled(grad_hidden, factor, hidden_dtype), _scaled(grad_weight, factor, weight_dtype), None, None, None
+        return *[_scaled(each, factor, dtype) for each, dtype in zip(grads, ctx.dtypes, strict=True)], None, None, None
 
 
 class _RowLosses(torch.autograd.Function):
     """Each row has an upstream gradient of its own, so backward makes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, options: Options) -> Tensor:
-        ctx.save_for_backward(hidden, weight, labels)
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: Options
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, labels)
         ctx.options = options
-        no_grads = Options(options.compute_dtype, options.smoothing, options.backend, False, False)
-        return chunked_loss(hidden=hidden, weight=weight, labels=labels, row_weights=None, options=no_grads).losses
+        no_grads = Options(options.compute_dtype, options.smoothing, options.backend)
+        return chunked_loss(
+            hidden=hidden, weight=weight, bias=bias, labels=labels, row_weights=None, options=no_grads
+        ).losses
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels = ctx.saved_tensors
+        hidden, weight, bias, labels = ctx.saved_tensors
         unit = _unit(grad, ctx.options.compute_dtype)
-        output = chunked_loss(hidden=hidden, weight=weight, labels=labels, row_weights=grad / unit, options=ctx.options)
-        return (
-            _scaled(output.grad_hidden, unit, hidden.dtype),
-            _scaled(output.grad_weight, unit, weight.dtype),
-            None,
-            None,
+        _, *grads = chunked_loss(
+            hidden=hidden, weight=weight, bias=bias, labels=labels, row_weights=grad / unit, options=ctx.options
         )
+        dtypes = _dtypes(hidden, weight, bias)
+        return *[_scaled(each, unit, dtype) for each, dtype in zip(grads, dtypes, strict=True)], None, None

@@ -12,6 +12,7 @@ def linear_cross_entropy(
     weight: Tensor,
     labels: Tensor,
     *,
+    bias: Tensor | None = None,
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
@@ -19,7 +20,7 @@ def linear_cross_entropy(
     max_labels: int | None = None,  # a hint, which changes no result
 ) -> Tensor:
     check_ids("labels", labels, weight.shape[0], ignore=ignore_index)
-    logits = F.linear(hidden, weight).flatten(0, -2)
+    logits = F.linear(hidden, weight, bias).flatten(0, -2)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     losses = F.cross_entropy(
         logits, labels.flatten().long(), reduction="none", ignore_index=ignore_index, label_smoothing=label_smoothing

@@ -38,12 +38,13 @@ def _look_up(
 
 
 @kernel(grid=lambda a: (triton.cdiv(a.rows, a.ROWS),), candidates=row_candidates)
-@triton.jit(do_not_specialize=["rows", "period", "vocab", "places"])
+@triton.jit(do_not_specialize=["rows", "period", "vocab", "places", "types"])
 def embedding_forward_kernel(
     out: tl.tensor,
     out_copy: tl.tensor,
     tokens: tl.tensor,
     positions: tl.tensor,
+    token_types: tl.tensor,
     ids: tl.tensor,
     position_ids: tl.tensor,
     type_ids: tl.tensor,
@@ -52,6 +53,7 @@ def embedding_forward_kernel(
     period: tl.tensor,
     vocab: tl.tensor,
     places: tl.tensor,
+    types: tl.tensor,
     KEEP_THRESHOLD: tl.constexpr,
     WIDTH: tl.constexpr,
     PIECE: tl.constexpr,
@@ -61,13 +63,14 @@ def embedding_forward_kernel(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     token = _look_up(tokens, vocab, ids, row, live, WIDTH, PIECE)
-    position = _look_up(positions, places, position_ids, row % period, live, WIDTH, PIECE)
+    if positions is not None:
+        position = _look_up(positions, places, position_ids, row % period, live, WIDTH, PIECE)
     if type_ids is not None:
-        token_type = _look_up(tokens, vocab, type_ids, row, live, WIDTH, PIECE)
+        token_type = _look_up(tokens if token_types is None else token_types, types, type_ids, row, live, WIDTH, PIECE)
     if seed is not None:
         keep_bits = row_bits(tl.load(seed), 0 * rows, row, KEEP_THRESHOLD, PIECE)
     for i in tl.static_range(len(token)):
-        total = token[i] + position[i]
+        total = token[i] if positions is None else token[i] + position[i]
         if type_ids is not None:
             total += token_type[i]
         if seed is not None:
@@ -125,7 +128,7 @@ def embedding_segments_kernel(
 
 
 @kernel(grid=_sum_grid, candidates=_sum_candidates)
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bounds"])
+@triton.jit(do_not_specialize=["count", "padding_idx"], do_not_specialize_on_alignment=["bounds"])
 def embedding_table_kernel(
     grad: tl.tensor,
     order: tl.tensor,
@@ -133,16 +136,18 @@ def embedding_table_kernel(
     bounds: tl.tensor,
     grad_table: tl.tensor,
     count: tl.tensor,
+    padding_idx: tl.tensor,
     KEEP_THRESHOLD: tl.constexpr,
     WIDTH: tl.constexpr,
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program writes RUNS rows of a table's gradient over COLUMNS columns. Rows that nothing read get zeros."""
+    """A program writes RUNS rows of a table's gradient over COLUMNS columns. Unread rows and padding get zeros."""
     row = tl.program_id(0) * RUNS + tl.arange(0, RUNS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < count
-    start, end = tl.load(bounds + row, live, other=0), tl.load(bounds + row + 1, live, other=0)
+    learns = live & (row != padding_idx)
+    start, end = tl.load(bounds + row, learns, other=0), tl.load(bounds + row + 1, learns, other=0)
     head_end = tl.minimum(tl.cdiv(start, SEGMENT) * SEGMENT, end)
     tail_start = tl.maximum(end // SEGMENT * SEGMENT, head_end)
     total = _sum_runs(grad, order, start, head_end, column, WIDTH)
@@ -157,39 +162,52 @@ class Output(NamedTuple):
     copy: Tensor | None
 
 
-class Grads(NamedTuple):
+class Table(NamedTuple):
+    """What backward needs to know of a table."""
+
+    rows: int  # 0 if there is none
+    padding_idx: int  # the row that gets no gradient, or -1
+    needs_grad: bool
+
+
+class EmbeddingGrads(NamedTuple):
     tokens: Tensor | None
     positions: Tensor | None
+    token_types: Tensor | None
 
 
 @launcher
 def embedding_forward(
     *,
     tokens: Tensor,
-    positions: Tensor,
+    positions: Tensor | None,
+    token_types: Tensor | None,
     ids: Tensor,
-    position_ids: Tensor,
+    position_ids: Tensor | None,
     type_ids: Tensor | None,
     dropout: Dropout,
+    dtype: torch.dtype,
     copy_dtype: torch.dtype | None,
 ) -> Output:
     """The result, and a copy in `copy_dtype` if that is given. `position_ids` may be one row for all."""
-    width = tokens.shape[1]
-    out = tokens.new_empty(*ids.shape, width, dtype=torch.promote_types(tokens.dtype, positions.dtype))
+    vocab, width = tokens.shape
+    out = tokens.new_empty(*ids.shape, width, dtype=dtype)
     copy = None if copy_dtype is None else torch.empty_like(out, dtype=copy_dtype)
     embedding_forward_kernel(
         out=out,
         out_copy=copy,
         tokens=tokens.contiguous(),
-        positions=positions.contiguous(),
+        positions=contiguous(positions),
+        token_types=contiguous(token_types),
         ids=ids.contiguous(),
-        position_ids=position_ids.contiguous(),
+        position_ids=contiguous(position_ids),
         type_ids=contiguous(type_ids),
         seed=dropout.seed,
         rows=ids.numel(),
-        period=position_ids.numel(),
-        vocab=tokens.shape[0],
-        places=positions.shape[0],
+        period=None if position_ids is None else position_ids.numel(),
+        vocab=vocab,
+        places=None if positions is None else positions.shape[0],
+        types=vocab if token_types is None else token_types.shape[0],
         KEEP_THRESHOLD=dropout.keep_threshold,
         WIDTH=width,
         PIECE=piece_width(width),
@@ -202,43 +220,48 @@ def embedding_backward(
     *,
     grad: Tensor,
     ids: Tensor,
-    position_ids: Tensor,
+    position_ids: Tensor | None,
     type_ids: Tensor | None,
     dropout: Dropout,
-    vocab: int,
-    places: int,
+    tokens: Table,
+    positions: Table,
+    token_types: Table,
     dtype: torch.dtype,
-    needs_tokens: bool,
-    needs_positions: bool,
-) -> Grads:
-    """The gradients of the two tables, which have `vocab` and `places` rows."""
+) -> EmbeddingGrads:
+    """The tables' gradients. If `token_types` has no rows, `type_ids` index `tokens`."""
     grad, rows, width = grad.contiguous(), ids.numel(), grad.shape[-1]
     threshold = dropout.keep_threshold
     if dropout.seed is not None:
         # Masked once, so that the sums have only loads in their loops. The scale waits for them, so nothing is rounded.
         grad = apply_keep_mask(grad, dropout)
 
-    # One sort serves both tables: positions are numbered after the tokens. With 16-bit keys it takes half the passes.
-    key_dtype = torch.int16 if vocab + places < 2**16 else torch.int32
+    # One sort serves all tables, whose rows are numbered end to end. With 16-bit keys it takes half the passes.
+    first_position, first_type = tokens.rows, tokens.rows + positions.rows
+    key_count = first_type + token_types.rows
+    key_dtype = torch.int16 if key_count < 2**16 else torch.int32
     lowest = torch.iinfo(key_dtype).min
-    lookups = [(ids, 0), (position_ids.expand_as(ids), vocab)] + ([] if type_ids is None else [(type_ids, 0)])
+    every_lookup = (ids, 0), (position_ids, first_position), (type_ids, first_type if token_types.rows else 0)
+    lookups = [(its_ids.expand_as(ids), first_key) for its_ids, first_key in every_lookup if its_ids is not None]
     keys = ids.new_empty(len(lookups), *ids.shape, dtype=key_dtype)
     for i, (its_ids, first_key) in enumerate(lookups):
         torch.add(its_ids, lowest + first_key, out=keys[i])
     keys, order = keys.flatten().sort(stable=True)
     order %= rows
-    every_key = torch.arange(lowest, lowest + vocab + places + 1, dtype=key_dtype, device=keys.device)
+    every_key = torch.arange(lowest, lowest + key_count + 1, dtype=key_dtype, device=keys.device)
     bounds = torch.searchsorted(keys, every_key, out_int32=True)
     segments = keys.shape[0] // SEGMENT.value
     segment_sums = grad.new_empty(segments + 1, width, dtype=torch.float32)  # never empty, so never a null pointer
     shared = {"grad": grad, "order": order, "segment_sums": segment_sums, "WIDTH": width}
     embedding_segments_kernel(keys=keys, count=segments, **shared)
 
-    def table_grad(first_key: int, count: int) -> Tensor:
-        table = grad.new_empty(count, width, dtype=dtype)
-        embedding_table_kernel(
-            bounds=bounds[first_key:], grad_table=table, count=count, KEEP_THRESHOLD=threshold, **shared
-        )
-        return table
+    def table_grad(table: Table, first_key: int) -> Tensor | None:
+        if not table.needs_grad:
+            return None
+        out = grad.new_empty(table.rows, width, dtype=dtype)
+        rows = {"bounds": bounds[first_key:], "count": table.rows, "padding_idx": table.padding_idx}
+        embedding_table_kernel(grad_table=out, KEEP_THRESHOLD=threshold, **rows, **shared)
+        return out
 
-    return Grads(table_grad(0, vocab) if needs_tokens else None, table_grad(vocab, places) if needs_positions else None)
+    return EmbeddingGrads(
+        table_grad(tokens, 0), table_grad(positions, first_position), table_grad(token_types, first_type)
+    )

@@ -1,6 +1,7 @@
 """Token + position embedding + dropout: checks, backend choice and autograd."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,27 +16,34 @@ from gpt1_kernels.runtime.checks import check_device, check_floats, check_fracti
 def embedding(
     ids: Tensor,
     tokens: Tensor,
-    positions: Tensor,
+    positions: Tensor | None = None,
     *,
     position_ids: Tensor | None = None,
     token_type_ids: Tensor | None = None,
     dropout_p: float = 0.0,
+    token_types: Tensor | None = None,
+    padding_idx: int | None = None,
+    position_padding_idx: int | None = None,
 ) -> Tensor:
-    """dropout(tokens[ids] + positions[position_ids] + tokens[token_type_ids]): [..., T] -> [..., T, D].
+    """`dropout(tokens[ids] + positions[position_ids] + token_types[token_type_ids])`, as [..., T, D].
 
-    Positions count from 0 unless given. The other ids broadcast to the shape of `ids`.
+    Args:
+        ids: [..., T]. The other ids broadcast to this shape.
+        tokens: The table of tokens, [V, D].
+        positions: The table of positions, if the model has one.
+        position_ids: They count from 0 unless given.
+        token_type_ids: Rows of `token_types`; or without that table, as in GPT, rows of `tokens`.
+        dropout_p: The share of values that are zeroed.
+        token_types: BERT's table of token types. Without `token_type_ids`, every token has type 0.
+        padding_idx: A row of `tokens` that gets no gradient, as in `nn.Embedding`.
+        position_padding_idx: The same for `positions`.
     """
-    return _embed(ids, tokens, positions, position_ids, token_type_ids, dropout_p, None)[0]
+    options = position_ids, token_type_ids, dropout_p, token_types, padding_idx, position_padding_idx
+    return _embed(None, ids, tokens, positions, *options)[0]
 
 
 def embedding_with_compute_copy(
-    ids: Tensor,
-    tokens: Tensor,
-    positions: Tensor,
-    *,
-    position_ids: Tensor | None = None,
-    token_type_ids: Tensor | None = None,
-    dropout_p: float = 0.0,
+    ids: Tensor, tokens: Tensor, positions: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """`embedding`, and a copy in the compute dtype for the first matmul, which saves a cast each way.
 
@@ -43,48 +51,82 @@ def embedding_with_compute_copy(
     """
     dtype = compute_dtype(tokens)
     saves = dtype != tokens.dtype and not torch.compiler.is_compiling()
-    return _embed(ids, tokens, positions, position_ids, token_type_ids, dropout_p, dtype if saves else None)
+    return _embed(dtype if saves else None, ids, tokens, positions, **options)
 
 
 def _embed(
+    copy_dtype: torch.dtype | None,
     ids: Tensor,
     tokens: Tensor,
-    positions: Tensor,
-    position_ids: Tensor | None,
-    token_type_ids: Tensor | None,
-    dropout_p: float,
-    copy_dtype: torch.dtype | None,
+    positions: Tensor | None,
+    position_ids: Tensor | None = None,
+    token_type_ids: Tensor | None = None,
+    dropout_p: float = 0.0,
+    token_types: Tensor | None = None,
+    padding_idx: int | None = None,
+    position_padding_idx: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    if not ids.ndim or tokens.ndim != 2 or positions.shape[1:] != tokens.shape[1:]:
-        shapes = f"{list(ids.shape)}, {list(tokens.shape)} and {list(positions.shape)}"
-        raise ValueError(f"ids, tokens and positions have shapes {shapes}; they must be [..., T], [V, D] and [P, D]")
-    others = {"position_ids": position_ids, "token_type_ids": token_type_ids}
+    if not ids.ndim or tokens.ndim != 2:
+        shapes = f"{list(ids.shape)} and {list(tokens.shape)}"
+        raise ValueError(f"ids and tokens have shapes {shapes}; they must be [..., T] and [V, D]")
+    tables: dict[str, Any] = {"positions": positions, "token_types": token_types}
+    for name, table in tables.items():
+        if table is not None and table.shape[1:] != tokens.shape[1:]:
+            raise ValueError(
+                f"{name} has shape {list(table.shape)}; it must be [rows, {tokens.shape[1]}], as tokens is"
+            )
+    others: dict[str, Any] = {"position_ids": position_ids, "token_type_ids": token_type_ids}
     for name, other in others.items():
         if other is not None and not _broadcasts(other.shape, ids.shape):
             raise ValueError(f"{name} has shape {list(other.shape)}; it must broadcast to {list(ids.shape)}")
-    check_floats(tokens=tokens, positions=positions)
-    check_device(tokens.device, input_ids=ids, positions=positions, **others)
+    check_floats(tokens=tokens, **tables)
+    check_device(tokens.device, input_ids=ids, **tables, **others)
     check_fraction("dropout_p", dropout_p)
+    padding = (
+        _row("padding_idx", padding_idx, tokens),
+        _row("position_padding_idx", position_padding_idx, positions),
+        -1,
+    )
 
-    unsupported = unsupported_dtype(tokens.dtype, positions.dtype) or unsupported_width(tokens.shape[1])
+    dtypes = [table.dtype for table in (tokens, positions, token_types) if table is not None]
+    unsupported = unsupported_dtype(*dtypes) or unsupported_width(tokens.shape[1])
     if not use_triton("embedding", ids.device, unsupported) or not ids.numel() or not tokens.numel():
-        return reference.embedding(ids, tokens, positions, dropout_p=dropout_p, **others), None
+        others |= {"padding_idx": padding_idx, "position_padding_idx": position_padding_idx}
+        return reference.embedding(ids, tokens, dropout_p=dropout_p, **tables, **others), None
     from gpt1_kernels.common.ids import check_ids
 
     refuse_func_transforms()
-    reference.check_all_ids(ids, tokens, positions, position_ids, token_type_ids, check=check_ids)
-    position_ids = (
-        torch.arange(ids.shape[-1], device=ids.device) if position_ids is None else position_ids.expand_as(ids)
-    )
+    reference.check_all_ids(ids, tokens, **tables, **others, check=check_ids)
+    if position_ids is not None:
+        position_ids = position_ids.expand_as(ids)
+    elif positions is not None:
+        position_ids = torch.arange(ids.shape[-1], device=ids.device)
     if token_type_ids is not None:
         token_type_ids = token_type_ids.expand_as(ids)
-    threshold = keep_threshold(dropout_p)
-    seed = draw_seed(ids.device, threshold)
-    return _Embedding.apply(tokens, positions, ids, position_ids, token_type_ids, seed, threshold, copy_dtype)
+    elif token_types is not None:
+        token_type_ids = torch.zeros_like(ids)
+    options = _Options(keep_threshold(dropout_p), padding, functools.reduce(torch.promote_types, dtypes), copy_dtype)
+    seed = draw_seed(ids.device, options.keep_threshold)
+    return _Embedding.apply(tokens, positions, token_types, ids, position_ids, token_type_ids, seed, options)
+
+
+def _row(name: str, index: int | None, table: Tensor | None) -> int:
+    """A negative index counts from the end, and -1 then stands for None."""
+    rows = 0 if table is None else table.shape[0]
+    if index is not None and not -rows <= index < rows:
+        raise ValueError(f"{name} is {index}; its table has {rows} rows")
+    return -1 if index is None else index % rows
 
 
 def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
     return len(shape) <= len(to) and all(a == b or a == 1 for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
+class _Options(NamedTuple):
+    keep_threshold: int
+    padding: tuple[int, ...]  # each table's row that gets no gradient, or -1
+    dtype: torch.dtype
+    copy_dtype: torch.dtype | None
 
 
 class _Embedding(torch.autograd.Function):
@@ -92,51 +134,53 @@ class _Embedding(torch.autograd.Function):
     def forward(
         ctx: Any,
         tokens: Tensor,
-        positions: Tensor,
+        positions: Tensor | None,
+        token_types: Tensor | None,
         ids: Tensor,
-        position_ids: Tensor,
+        position_ids: Tensor | None,
         type_ids: Tensor | None,
         seed: Tensor | None,
-        threshold: int,
-        copy_dtype: torch.dtype | None,
+        options: _Options,
     ) -> tuple[Tensor, Tensor | None]:
         from gpt1_kernels.ops.embedding.kernel import embedding_forward
 
         out, copy = embedding_forward(
             tokens=tokens,
             positions=positions,
+            token_types=token_types,
             ids=ids,
             position_ids=position_ids,
             type_ids=type_ids,
-            dropout=Dropout(seed, 0, threshold),
-            copy_dtype=copy_dtype,
+            dropout=Dropout(seed, 0, options.keep_threshold),
+            dtype=options.dtype,
+            copy_dtype=options.copy_dtype,
         )
         ctx.save_for_backward(ids, position_ids, type_ids, seed)
-        ctx.keep_threshold, ctx.vocab, ctx.places, ctx.dtype = threshold, tokens.shape[0], positions.shape[0], out.dtype
+        ctx.rows = [0 if table is None else table.shape[0] for table in (tokens, positions, token_types)]
+        ctx.options = options
         skip_absent_grads(ctx)
         return out, copy
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor | None, grad_copy: Tensor | None) -> tuple[Tensor | None, ...]:
-        from gpt1_kernels.ops.embedding.kernel import embedding_backward
+        from gpt1_kernels.ops.embedding.kernel import Table, embedding_backward
 
-        needs_tokens, needs_positions, *others = ctx.needs_input_grad
         if grad_copy is not None:
             grad = grad_copy if grad is None else grad + grad_copy
         if grad is None:
-            return None, None, *[None for _ in others]
+            return (None,) * 8
         ids, position_ids, type_ids, seed = ctx.saved_tensors
+        tokens, positions, token_types = map(Table, ctx.rows, ctx.options.padding, ctx.needs_input_grad[:3])
         grads = embedding_backward(
             grad=grad,
             ids=ids,
             position_ids=position_ids,
             type_ids=type_ids,
-            dropout=Dropout(seed, 0, ctx.keep_threshold),
-            vocab=ctx.vocab,
-            places=ctx.places,
-            dtype=ctx.dtype,
-            needs_tokens=needs_tokens,
-            needs_positions=needs_positions,
+            dropout=Dropout(seed, 0, ctx.options.keep_threshold),
+            tokens=tokens,
+            positions=positions,
+            token_types=token_types,
+            dtype=ctx.options.dtype,
         )
-        return grads.tokens, grads.positions, *[None for _ in others]
+        return *grads, None, None, None, None, None

@@ -133,7 +133,7 @@ def gelu_backward_kernel(
         tl.store(bias_partial + group * WIDTH + column, tl.sum(total, 0)[None, :], column < WIDTH)
 
 
-class Grads(NamedTuple):
+class GeluGrads(NamedTuple):
     x: Tensor
     bias: Tensor | None
 
@@ -173,8 +173,8 @@ def bias_gelu_forward(*, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
 
 
 @launcher
-def bias_gelu_backward(*, grad: Tensor, x: Tensor, bias: Tensor | None, exact: bool, sum_bias: bool) -> Grads:
+def bias_gelu_backward(*, grad: Tensor, x: Tensor, bias: Tensor | None, exact: bool, sum_bias: bool) -> GeluGrads:
     grad_x, partial = backward(
         grad=grad.contiguous(), x=x.contiguous(), bias=contiguous(bias), exact=exact, sum_bias=sum_bias
     )
-    return Grads(grad_x, finish_sums((partial,), x.dtype if bias is None else bias.dtype))
+    return GeluGrads(grad_x, finish_sums((partial,), x.dtype if bias is None else bias.dtype))

@@ -65,7 +65,9 @@ def layer_norm_forward_kernel(
     if x_bias is not None:
         x_shift = load_vector(x_bias, WIDTH, PIECE)
     if residual_weight is not None:
-        last_gain, last_shift = load_vector(residual_weight, WIDTH, PIECE), load_vector(residual_bias, WIDTH, PIECE)
+        last_gain = load_vector(residual_weight, WIDTH, PIECE)
+    if residual_bias is not None:
+        last_shift = load_vector(residual_bias, WIDTH, PIECE)
     if seed is not None:
         philox_key = tl.load(seed)
 
@@ -85,7 +87,8 @@ def layer_norm_forward_kernel(
             if seed is not None:
                 total = drop(total, keep_bits, i, KEEP_THRESHOLD)
             if residual is not None:
-                total += stream[i] if residual_weight is None else stream[i] * last_gain[i] + last_shift[i]
+                skip = stream[i] if residual_weight is None else stream[i] * last_gain[i]
+                total += skip if residual_bias is None else skip + last_shift[i]
             if sum_out is not None:
                 store_piece(sum_out, row, live, i, total, WIDTH)
             totals += (total,)
@@ -203,7 +206,7 @@ class Output(NamedTuple):
     rstd: Tensor | None
 
 
-class Grads(NamedTuple):
+class NormPartialGrads(NamedTuple):
     x: Tensor  # the same tensor as `residual`, where they are equal
     residual: Tensor
     partial: Tensor | None  # partial sums of the gradients of x_bias, weight and bias, side by side
@@ -226,7 +229,7 @@ def forward(
 ) -> Output:
     """The sum is written if `sum_dtype` is given, and x_hat and rstd if `save`. All tensors are contiguous.
 
-    With `residual_weight` and `residual_bias`, `residual` is the x_hat of the LayerNorm that they belong to.
+    With `residual_weight`, `residual` is the x_hat of the LayerNorm that has that gain, and `residual_bias` if any.
     """
     width = x.shape[-1]
     rows = x.numel() // width
@@ -271,7 +274,7 @@ def backward(
     x_dtype: torch.dtype,
     residual_dtype: torch.dtype,
     sum_vectors: bool,
-) -> Grads:
+) -> NormPartialGrads:
     width = grad.shape[-1]
     rows = grad.numel() // width
     programs = _programs(grad, rows, each=2)
@@ -295,4 +298,4 @@ def backward(
         WIDTH=width,
         PIECE=piece_width(width),
     )
-    return Grads(grad_residual if grad_x is None else grad_x, grad_residual, partial)
+    return NormPartialGrads(grad_residual if grad_x is None else grad_x, grad_residual, partial)

@@ -12,7 +12,7 @@ from gpt1_kernels.runtime.launch import contiguous
 from gpt1_kernels.runtime.records import launcher
 
 
-class Grads(NamedTuple):
+class NormGrads(NamedTuple):
     x: Tensor | None  # None where it equals the residual's: a custom op's results may not share memory
     residual: Tensor
     vectors: Tensor | None  # those of x_bias, weight and bias, end to end
@@ -57,7 +57,7 @@ def layer_norm_backward(
     dropout: Dropout,
     x_dtype: torch.dtype,
     sum_vectors: bool,
-) -> Grads:
+) -> NormGrads:
     grad_x, grad_residual, partial = backward(
         grad=grad.contiguous(),
         grad_sum=contiguous(grad_sum),
@@ -69,4 +69,4 @@ def layer_norm_backward(
         residual_dtype=grad.dtype,
         sum_vectors=sum_vectors,
     )
-    return Grads(None if grad_x is grad_residual else grad_x, grad_residual, finish_sums((partial,), weight.dtype))
+    return NormGrads(None if grad_x is grad_residual else grad_x, grad_residual, finish_sums((partial,), weight.dtype))
