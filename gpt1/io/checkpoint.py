@@ -16,8 +16,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from gpt1.io import atomic
-from gpt1.io.hub import SMALL_FILES, resolve
-from gpt1.io.tensor_files import read_json, read_shards, read_tensors, write_tensors
+from gpt1.io.hub import ModelFiles
+from gpt1.io.tensor_files import read_json, read_tensors, write_tensors
 from gpt1.messages import gist, name_some
 from gpt1.model.config import Config
 
@@ -25,14 +25,10 @@ FORMAT = 1
 TABLE, POSITIONS, HEAD = "transformer.tokens_embed.weight", "transformer.positions_embed.weight", "lm_head.weight"
 
 _RELEASE = "params_shapes.json"
-# The file that marks each format, best first, and the files that hold its weights.
-_FORMATS = {
-    "model.safetensors": "model.safetensors",
-    "model.safetensors.index.json": "model-*.safetensors",
-    "pytorch_model.bin": "pytorch_model.bin",
-    "pytorch_model.bin.index.json": "pytorch_model-*.bin",
-    _RELEASE: "params_*.npy",
-}
+# The file that marks each format, best first.
+_FORMATS = [weights + index for weights in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
+_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "subfolder")
+_NOT_IN_THE_TENSORS = ("n_head", "afn", "layer_norm_epsilon")  # settings that change the model's outputs
 _RESPELLINGS = (
     (r"^(module\.)+|_orig_mod\.", ""),  # saved through DistributedDataParallel or torch.compile
     (r"^(?=h\.|tokens_embed\.|positions_embed\.|position_ids)", "transformer."),
@@ -44,30 +40,21 @@ _RESPELLINGS = (
 _UNUSED = re.compile(r"transformer\.(h\.\d+\.attn\.bias|position_ids)|(score|multiple_choice_head)\..*")
 
 
-def load(
-    folder_or_hub_name: str | os.PathLike[str], *, revision: str | None = None, **overrides: Any
-) -> tuple[Config, dict[str, Tensor]]:
-    """The config, and exactly the tensors that it calls for, as they were stored. The tied table appears once."""
-    for marker, weights in _FORMATS.items():
-        path = resolve(folder_or_hub_name, (*SMALL_FILES, weights), revision) / marker
-        if path.is_file():
-            break
+def load(folder_or_hub_name: str | os.PathLike[str], **options: Any) -> tuple[Config, dict[str, Tensor]]:
+    """The config, and exactly the tensors that it calls for, as they were stored. The tied table appears once.
+
+    `options` are those of `ModelFiles`, and fields of `Config` to replace.
+    """
+    files = ModelFiles(folder_or_hub_name, **{name: options.pop(name) for name in _HUB_OPTIONS if name in options})
+    config_path = files.find("config.json")
+    config = _read_config(config_path, options) if config_path else None  # a refusal comes before the long download
+    path = files.require(*_FORMATS, _RELEASE)
+    if path.name == _RELEASE:
+        stored = _read_release(path, files)
     else:
-        raise FileNotFoundError(f"{folder_or_hub_name} holds no weights: expected one of {', '.join(_FORMATS)}")
-    config_path = path.with_name("config.json")
-    if marker == _RELEASE:
-        state = _read_release(path)
-        settings = _read_settings(config_path) if config_path.exists() else _sizes(state, overrides, path)
-    elif not config_path.exists() and path.with_name("training_args.bin").exists():
-        state = read_tensors(path)  # `Trainer` saves only the weights of a model that is not transformers' own
-        settings = _sizes(state, overrides, path)
-    else:
-        settings = _read_settings(config_path)
-        state = read_shards(path) if marker.endswith(".json") else read_tensors(path)
-    try:
-        config = Config(**settings | overrides)
-    except ValueError as error:
-        raise ValueError(f"{config_path}: {error}") from None
+        stored = _read_shards(path, files) if path.suffix == ".json" else read_tensors(path)
+    state = _respelled(stored, str(path))
+    config = config or _config_from_tensors(state, options, path)
     return config, _checked(state, config, str(path))
 
 
@@ -77,26 +64,32 @@ def save(folder: str | os.PathLike[str], config: Config, state: Mapping[str, Ten
         state = {name: getattr(tensor, "full_tensor", tensor.detach)().cpu() for name, tensor in state.items()}
         if torch.distributed.get_rank():
             return
-    tensors = _checked(state, config, "the model")  # what could not be loaded must not replace a good checkpoint
-    settings = {
-        "gpt1_format": FORMAT,
-        "model_type": "openai-gpt",
-        "architectures": ["OpenAIGPTLMHeadModel"],
-        "dtype": str(tensors[TABLE].dtype).removeprefix("torch."),
-        **dataclasses.asdict(config),
-    }
+    # What could not be loaded must not replace a good checkpoint.
+    tensors = _checked(_respelled(state, "the model"), config, "the model")
     if config.afn == "gelu_exact":
-        settings |= {"afn": "gelu", "gpt1_afn": config.afn}
         warnings.warn(
             "transformers has no exact GELU for GPT-1: it will run these weights on the tanh form", stacklevel=3
         )
     with atomic.write_folder(Path(folder).expanduser()) as staged:
-        (staged / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        (staged / "config.json").write_text(config_json(config, tensors[TABLE].dtype))
         try:
             dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
             write_tensors(staged / "model.safetensors", dense, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write the weights to {folder}: {error}") from error
+
+
+def config_json(config: Config, dtype: torch.dtype) -> str:
+    settings = {
+        "gpt1_format": FORMAT,
+        "model_type": "openai-gpt",
+        "architectures": ["OpenAIGPTLMHeadModel"],
+        "dtype": str(dtype).removeprefix("torch."),
+        **dataclasses.asdict(config),
+    }
+    if config.afn == "gelu_exact":
+        settings |= {"afn": "gelu", "gpt1_afn": config.afn}
+    return json.dumps(settings, indent=2) + "\n"
 
 
 def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -118,7 +111,7 @@ def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _checked(stored: Mapping[str, Tensor], config: Config, source: str) -> dict[str, Tensor]:
+def _respelled(stored: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
     state = {}
     for name, tensor in stored.items():
         for old, new in _RESPELLINGS:
@@ -131,6 +124,10 @@ def _checked(stored: Mapping[str, Tensor], config: Config, source: str) -> dict[
         table = state.setdefault(TABLE, head)  # the double-heads class stores the table only as the head
         if head.shape != table.shape or not (head.data_ptr() == table.data_ptr() or torch.equal(head, table)):
             raise ValueError(f"{source}: {HEAD} differs from {TABLE}; GPT-1 ties them")
+    return state
+
+
+def _checked(state: dict[str, Tensor], config: Config, source: str) -> dict[str, Tensor]:
     shapes = _shapes(config)
     if missing := [name for name in shapes if name not in state]:
         raise ValueError(f"{source} lacks {name_some(missing)}")
@@ -146,10 +143,13 @@ def _checked(stored: Mapping[str, Tensor], config: Config, source: str) -> dict[
     return state
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, overrides: dict[str, Any]) -> Config:
     stored = read_json(path, dict)
     if stored.get("model_type", "openai-gpt") != "openai-gpt":
-        raise ValueError(f"{path} describes a {stored['model_type']!r} model; it must be 'openai-gpt'")
+        raise ValueError(
+            f"{path} describes a {stored['model_type']!r} model, not GPT-1 ('openai-gpt'). For GPT-2 and the BERT "
+            "family, load the model with transformers and pass it to gpt1.fuse"
+        )
     version = stored.get("gpt1_format", FORMAT)
     if not isinstance(version, int | float):
         raise ValueError(f"{path}: gpt1_format is {version!r}; it must be a number")
@@ -159,17 +159,28 @@ def _read_settings(path: Path) -> dict[str, Any]:
     settings["afn"] = stored.get("gpt1_afn", settings["afn"])
     if stored.get("n_special") and "model_type" not in stored:  # the oldest files count added tokens apart
         settings["vocab_size"] += stored["n_special"]
-    return settings
+    try:
+        return Config(**settings | overrides)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
-def _read_release(path: Path) -> dict[str, Tensor]:
+def _read_shards(index: Path, files: ModelFiles) -> dict[str, Tensor]:
+    weight_map = read_json(index, dict).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{index} has no weight_map")
+    shards = sorted({Path(str(shard)).name for shard in weight_map.values()})
+    return {name: tensor for shard in shards for name, tensor in read_tensors(files.require(shard)).items()}
+
+
+def _read_release(path: Path, files: ModelFiles) -> dict[str, Tensor]:
     """The ten `.npy` files are one flat array, cut without regard to where the tensors end."""
     shapes = read_json(path, list)
     layers, surplus = divmod(len(shapes) - 2, 12)
     if surplus or layers < 1:
         raise ValueError(f"{path} lists {len(shapes)} arrays; it must list 2, and 12 for each layer")
     parts = []
-    for part in (path.with_name(f"params_{index}.npy") for index in range(10)):
+    for part in (files.require(f"params_{index}.npy") for index in range(10)):
         try:
             parts.append(np.load(part, allow_pickle=False).ravel())
         except (ValueError, EOFError) as error:
@@ -187,22 +198,19 @@ def _read_release(path: Path) -> dict[str, Tensor]:
     return state
 
 
-def _sizes(state: dict[str, Tensor], overrides: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The settings that the tensors themselves show."""
+def _config_from_tensors(state: dict[str, Tensor], given: dict[str, Any], path: Path) -> Config:
+    """Tensors show the sizes alone. The other settings must be given, except those known of the 2018 release."""
     if missing := [name for name in (TABLE, POSITIONS) if name not in state or state[name].ndim != 2]:
         raise ValueError(f"{path} lacks {name_some(missing)}")
     vocab_size, width = state[TABLE].shape
-    if width != Config.n_embd and "n_head" not in overrides:
+    unknown: tuple[str, ...] = _NOT_IN_THE_TENSORS
+    if path.name == _RELEASE:
+        unknown = () if width == Config.n_embd else ("n_head",)
+    if needed := [f"{name}= (GPT-1's is {getattr(Config, name)!r})" for name in unknown if name not in given]:
         raise ValueError(
-            f"{path.parent} has no config.json to record n_head, and the width, {width}, is not GPT-1's: pass n_head="
+            f"{path.parent} has no config.json, and weights do not show every setting. Give GPT.from_pretrained the "
+            f"model's {', '.join(needed)}; save_pretrained then records them"
         )
-    if path.name != _RELEASE:
-        warnings.warn(
-            f"{path.parent} has no config.json: settings not passed, sizes apart, are the defaults", stacklevel=4
-        )
-    return {
-        "vocab_size": vocab_size,
-        "n_positions": len(state[POSITIONS]),
-        "n_embd": width,
-        "n_layer": sum(name.endswith("ln_1.weight") for name in state),
-    }
+    layers = sum(name.endswith("ln_1.weight") for name in state)
+    sizes = {"vocab_size": vocab_size, "n_positions": len(state[POSITIONS]), "n_embd": width, "n_layer": layers}
+    return Config(**sizes | given)

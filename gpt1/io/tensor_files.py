@@ -1,4 +1,4 @@
-"""Files of named tensors: safetensors and PyTorch's own, whole or in shards. A bad file is an error that names it."""
+"""Files of tensors, safetensors and PyTorch's own, and the JSON beside them. A bad file is an error that names it."""
 
 import json
 import pickle
@@ -21,14 +21,6 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     path.chmod(mode)
 
 
-def read_shards(index: Path) -> dict[str, Tensor]:
-    weight_map = read_json(index, dict).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ValueError(f"{index} has no weight_map")
-    shards = sorted(set(map(str, weight_map.values())))
-    return {name: tensor for shard in shards for name, tensor in read_tensors(index.with_name(shard)).items()}
-
-
 def read_tensors(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:  # a missing or forbidden file is reported as that, not as damage
         if b"git-lfs" in file.read(24):
@@ -37,7 +29,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         try:
             return load_file(path)
         except SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {_where_cut(path) or error}") from error
+            raise ValueError(f"{path} is damaged or cut short: {error}") from error
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -52,21 +44,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
         raise ValueError(f"{path} is not a state dict: it must map names to tensors")
     return state
-
-
-def _where_cut(path: Path) -> str | None:
-    """Which tensor a short safetensors file ends in. The library refuses such a file without saying."""
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        data_size = path.stat().st_size - 8 - header_size
-        if data_size < 0:
-            return "it ends inside its header"
-        try:
-            header = json.loads(file.read(header_size))
-            ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
-            return f"it is cut short in {min(end for end in ends if end[0] > data_size)[1]}"
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return None
 
 
 def read_json(path: Path, kind: type) -> Any:

@@ -1,6 +1,5 @@
 """A vocabulary from its files: tokenizer.json, transformers' pair, or the 2018 release's."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import models
 
+from gpt1.io.hub import ModelFiles
+from gpt1.io.tensor_files import read_json
 from gpt1.io.textfile import open_text
 from gpt1.tokenizer.readable import UNKNOWN, WORD_END
 
@@ -20,27 +21,26 @@ def byte_pairs(vocab: dict[str, int], merges: list[tuple[str, str]]) -> tokenize
     return tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=UNKNOWN, end_of_word_suffix=WORD_END))
 
 
-def read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    whole = folder / "tokenizer.json"
-    for vocab in [whole, *(folder / name for name in _VOCABULARY_FILES)]:
-        if vocab.is_file():
-            break
-    else:
-        pairs = " or ".join(f"{vocab} with {merges}" for vocab, merges in _VOCABULARY_FILES.items())
-        raise FileNotFoundError(f"{folder} holds no tokenizer: expected tokenizer.json, or {pairs}")
+def read_backend(files: ModelFiles, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    vocab = files.require("tokenizer.json", *_VOCABULARY_FILES)
     try:
-        if vocab == whole:
-            with open_text(whole, "utf-8") as file:
+        if vocab.name == "tokenizer.json":
+            with open_text(vocab, "utf-8") as file:
                 return tokenizers.Tokenizer.from_str(file.read())
-        return _read_pair(vocab, folder / _VOCABULARY_FILES[vocab.name], settings)
+        backend = _read_pair(vocab, files.require(_VOCABULARY_FILES[vocab.name]))
+        added = optional_json(files, "added_tokens.json")
+        for token in sorted(added, key=added.__getitem__):
+            special = settings.get("added_tokens_decoder", {}).get(str(added[token]), {}).get("special", True)
+            backend.add_tokens([tokenizers.AddedToken(token, special=special, normalized=not special)])
+        return backend
     except (OSError, ValueError):
         raise
     except Exception as error:  # the library raises no narrower class
         raise ValueError(f"{vocab} does not hold a usable tokenizer: {error}") from None
 
 
-def _read_pair(vocab_path: Path, merges_path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    vocab = read_json(vocab_path)
+def _read_pair(vocab_path: Path, merges_path: Path) -> tokenizers.Tokenizer:
+    vocab = read_json(vocab_path, dict)
     if UNKNOWN not in vocab or not any(token.endswith(WORD_END) for token in vocab):
         raise ValueError(
             f"{vocab_path} is not a GPT-1 vocabulary, which has {UNKNOWN} and tokens that end in {WORD_END}"
@@ -54,25 +54,8 @@ def _read_pair(vocab_path: Path, merges_path: Path, settings: dict[str, Any]) ->
     made = {left + right for left, right in lines}
     if lost := [token for token in vocab if token not in made and token.endswith(WORD_END) and len(token) > 5]:
         log.warning(f"{merges_path} may be cut short: no merge makes {lost[0]!r} or {len(lost) - 1:,} other tokens")
-    backend = byte_pairs(vocab, [(left, right) for left, right in lines])
-
-    added = read_json(vocab_path.with_name("added_tokens.json"))
-    described = settings.get("added_tokens_decoder", {})
-    for token in sorted(added, key=added.__getitem__):
-        special = described.get(str(added[token]), {}).get("special", True)
-        backend.add_tokens([tokenizers.AddedToken(token, special=special, normalized=not special)])
-    return backend
+    return byte_pairs(vocab, [(left, right) for left, right in lines])
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A missing file is an empty one."""
-    if not path.exists():
-        return {}
-    with open_text(path, "utf-8") as file:
-        try:
-            content = json.load(file)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} does not hold a JSON object")
-    return content
+def optional_json(files: ModelFiles, name: str) -> dict[str, Any]:
+    return read_json(path, dict) if (path := files.find(name)) else {}

@@ -7,14 +7,15 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from gpt1.io import atomic
-from gpt1.io.hub import resolve
+from gpt1.io.hub import ModelFiles
 from gpt1.tokenizer import words
-from gpt1.tokenizer.files import byte_pairs, read_backend, read_json
+from gpt1.tokenizer.files import byte_pairs, optional_json, read_backend
 from gpt1.tokenizer.readable import UNKNOWN, WORD_END, prose
 from gpt1.tokenizer.train import learn
 
@@ -25,7 +26,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")  # half a character, as JSON and comm
 
 
 class Tokenizer:
-    """Make one with `from_pretrained` or `train`."""
+    """Text to GPT-1's token ids, and back. Make one with `from_pretrained` or `train`."""
 
     def __init__(self, backend: tokenizers.Tokenizer):
         self._backend = backend
@@ -37,18 +38,19 @@ class Tokenizer:
 
     @classmethod
     def from_pretrained(
-        cls, folder_or_hub_name: str | os.PathLike[str], *, transformers_ids: bool | None = None
+        cls, folder_or_hub_name: str | os.PathLike[str], *, transformers_ids: bool | None = None, **hub: Any
     ) -> "Tokenizer":
         """Read tokenizer.json, transformers' vocab.json and merges.txt, or the 2018 release's two files.
 
         The ids are those that the released weights were trained on, unless `transformers_ids` asks for those of
-        transformers' `OpenAIGPTTokenizer`. A folder from `save_pretrained` remembers the choice.
+        transformers' `OpenAIGPTTokenizer`. A folder from `save_pretrained` remembers the choice. The keywords
+        in `hub` are as in transformers: `revision`, `cache_dir`, `token`, `local_files_only` and `subfolder`.
         """
-        folder = resolve(folder_or_hub_name)
-        settings = read_json(folder / "tokenizer_config.json")
-        if settings.get("gpt1_format", _FORMAT) > _FORMAT:
-            raise ValueError(f"the tokenizer in {folder} has format {settings['gpt1_format']}; upgrade gpt1 to read it")
-        backend = read_backend(folder, settings)
+        files = ModelFiles(folder_or_hub_name, **hub)
+        settings = optional_json(files, "tokenizer_config.json")
+        if (version := settings.get("gpt1_format", _FORMAT)) > _FORMAT:
+            raise ValueError(f"the tokenizer in {folder_or_hub_name} has format {version}; upgrade gpt1 to read it")
+        backend = read_backend(files, settings)
         is_chosen = transformers_ids is not None or "gpt1_transformers_ids" in settings
         if transformers_ids is None:
             transformers_ids = settings.get("gpt1_transformers_ids", False)
@@ -79,11 +81,12 @@ class Tokenizer:
             "split_special_tokens": False,  # trainers end a row by appending the end token's spelling to its text
             "model_input_names": ["input_ids", "attention_mask"],  # GPT-1 would add token 0 for token_type_ids of 0
         }
-        with atomic.write_folder(folder) as scratch:
+        with atomic.write_folder(os.path.expanduser(folder)) as scratch:
             (scratch / "tokenizer.json").write_text(self._backend.to_str(), "utf-8")
             (scratch / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
 
     def encode(self, text: str) -> list[int]:
+        """The text's ids, with no start or end token: GPT-1 has none."""
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
@@ -107,6 +110,7 @@ class Tokenizer:
         return "".join(self.stream(ids))
 
     def decode_batch(self, rows: Iterable[Iterable[int]]) -> list[str]:
+        """A text for each row of ids."""
         return [self.decode(row.tolist() if hasattr(row, "tolist") else row) for row in rows]
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import pickle
-import shutil
 from fractions import Fraction
 
 import huggingface_hub
@@ -215,7 +214,7 @@ def test_the_oldest_config_as_an_editor_saves_it(encoding, model, folder):
 def test_the_2018_release(model, tmp_path):
     as_release(model, tmp_path)
     assert_same_weights(GPT.from_pretrained(tmp_path, n_head=2), model)
-    with pytest.raises(ValueError, match="pass n_head="):
+    with pytest.raises(ValueError, match="the model's n_head="):
         GPT.from_pretrained(tmp_path)
 
 
@@ -226,55 +225,18 @@ def test_the_2018_release_at_its_own_width_needs_no_settings(tmp_path):
     assert_same_weights(loaded, model)
 
 
-@pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
-def test_a_hub_name_fetches_one_format(weights, model, folder, tmp_path, monkeypatch):
-    torch.save(model.state_dict(), folder / "pytorch_model.bin")
-    (folder / "tf_model.h5").touch()
-    if weights == "pytorch_model.bin":
-        (folder / "model.safetensors").unlink()
-    (cache := tmp_path / "cache").mkdir()
-
-    def download(name, allow_patterns, **_):
-        assert name == "owner/gpt"
-        for pattern in allow_patterns:
-            for path in folder.glob(pattern):
-                shutil.copy(path, cache)
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert_same_weights(GPT.from_pretrained("owner/gpt"), model)
-    assert {path.name for path in cache.iterdir()} == {"config.json", weights}
-
-
-def test_a_hub_name_opens_offline_from_the_cache(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(FileNotFoundError, match="owner/gpt is not a folder, and the hub did not supply it"):
-        GPT.from_pretrained("owner/gpt")
-    repository, commit = tmp_path / "models--owner--gpt", "a" * 40
-    model.save_pretrained(repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    assert_same_weights(GPT.from_pretrained("owner/gpt"), model)
-
-    # After any download the client keeps the repository's listing, and so knows that it lacks the tokenizer's files.
-    listing = {name: {"size": 1, "blob_id": commit} for name in ("config.json", "model.safetensors", "vocab.json")}
-    (repository / "trees").mkdir()
-    (repository / f"trees/{commit}.json").write_text(json.dumps({"format_version": 1, "files": listing}))
-    assert_same_weights(GPT.from_pretrained("owner/gpt"), model)
-    with pytest.raises(FileNotFoundError, match="holds no tokenizer"):
-        gpt1.Tokenizer.from_pretrained("owner/gpt")
-
-
-def test_only_weights_that_must_be_fetched_get_a_progress_bar(folder, tmp_path, monkeypatch, capsys):
-    def download(name, tqdm_class, **_):
-        (tqdm_class or huggingface_hub.utils.tqdm)(total=1, desc="Fetching", disable=False).close()
-        return folder
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    for cached in (None, "model.safetensors"):
-        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, cached=cached, **__: cached)
-        GPT.from_pretrained("owner/gpt")
-        assert ("Fetching" in capsys.readouterr().err) == (cached is None)
+@pytest.mark.parametrize("width", [32, 768])
+def test_weights_without_a_config_are_never_given_guessed_settings(width, tmp_path):
+    settings = {"n_head": 4, "afn": "relu", "layer_norm_epsilon": 1e-6}
+    model = GPT(gpt1.Config(vocab_size=9, n_positions=8, n_layer=1, n_embd=width, **settings))
+    save_file(dict(model.named_parameters()), tmp_path / "model.safetensors")
+    (tmp_path / "training_args.bin").touch()
+    for left_out in settings:
+        with pytest.raises(ValueError, match=rf"no config\.json.* the model's {left_out}="):
+            GPT.from_pretrained(tmp_path, **{name: settings[name] for name in settings if name != left_out})
+    loaded = GPT.from_pretrained(tmp_path, **settings)
+    assert loaded.config == model.config
+    assert_same_weights(loaded, model)
 
 
 @pytest.mark.exhaustive
@@ -349,10 +311,10 @@ def test_a_file_of_something_else_is_named(name, content, message, folder):
         GPT.from_pretrained(folder)
 
 
-@pytest.mark.parametrize(("keep", "message"), [(-1, f"cut short in {TABLE}"), (100, "ends inside its header")])
-def test_cut_safetensors(keep, message, folder):
+@pytest.mark.parametrize("keep", [-1, 100])
+def test_cut_safetensors(keep, folder):
     cut(folder / "model.safetensors", keep)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged or cut short"):
         GPT.from_pretrained(folder)
 
 
@@ -375,7 +337,7 @@ def test_a_bin_may_hold_only_tensors(content, message, folder):
 
 
 BAD_RELEASES = {
-    r"params_4\.npy'": lambda folder: (folder / "params_4.npy").unlink(),
+    r"holds no params_4\.npy": lambda folder: (folder / "params_4.npy").unlink(),
     r"params_4\.npy is damaged": lambda folder: cut(folder / "params_4.npy", -8),
     r"params_5\.npy is damaged": lambda folder: np.save(folder / "params_5.npy", np.array([Fraction(1, 2)])),
     "cut short in transformer.h.1.mlp.c_proj.weight": lambda folder: np.save(folder / "params_9.npy", np.zeros(3)),
@@ -394,13 +356,10 @@ def test_a_bad_release_is_named(message, model, tmp_path):
 
 def test_a_wrong_path_is_named(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
-    for path in (folder / "typo", "model/typo", "./typo"):
+    for path in (folder / "typo", "./typo"):
         with pytest.raises(FileNotFoundError, match="typo: no such folder"):
             GPT.from_pretrained(path)
     with pytest.raises(NotADirectoryError, match="pass the folder"):
         GPT.from_pretrained(folder / "model.safetensors")
-    with pytest.raises(FileNotFoundError, match=r"holds no weights: expected one of model\.safetensors"):
+    with pytest.raises(FileNotFoundError, match=r"holds no model\.safetensors or "):
         GPT.from_pretrained(folder.parent)
-    (folder / "config.json").unlink()
-    with pytest.raises(FileNotFoundError, match=r"config\.json"):
-        GPT.from_pretrained(folder)

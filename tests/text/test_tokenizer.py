@@ -140,7 +140,7 @@ def test_another_kind_of_tokenizer_is_used_as_it_stands(prose, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("vocab.json", None, "holds no tokenizer"),
+        ("vocab.json", None, "holds no tokenizer.json or vocab.json"),
         ("merges.txt", None, "merges.txt"),
         ("vocab.json", '{"a": 1', "vocab.json is not valid JSON"),
         ("vocab.json", '{"Ġthe": 1}', "vocab.json is not a GPT-1 vocabulary"),
