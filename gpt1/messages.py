@@ -1,5 +1,7 @@
 """Parts of messages, and a console that is safe for users' text."""
 
+import functools
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +19,12 @@ def name_some(items: Sequence[object]) -> str:
 
 def gist(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what is met again at each pass over a corpus."""
+    logging.getLogger(__name__).warning(message)
 
 
 def printable(text: str) -> str:

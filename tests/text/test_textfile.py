@@ -3,12 +3,14 @@ import gzip
 import io
 import random
 import tarfile
+from pydoc_data.topics import topics
 
 import pytest
 
 from gpt1.io.textfile import open_text
 
-TEXT = "“The calèche costs €5,” said she—twice.\n\nCAFÉ” is valid UTF-8 by accident.\n"
+ENGLISH = topics["execmodel"].encode("ascii", "ignore").decode()
+TEXT = ENGLISH + "“The calèche costs €5,” said she—twice.\n"
 
 
 def read(path, encoding=None):
@@ -32,9 +34,9 @@ def saved(tmp_path):
     [
         ("", "utf-8", None),
         *(("\ufeff", name, None) for name in ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
-        ("", "utf-16-le", "UTF-16-LE"),
-        ("", "utf-16-be", "UTF-16-BE"),
-        ("", "cp1252", "Windows-1252"),
+        ("", "utf-16-le", None),
+        ("", "utf-16-be", None),
+        ("", "cp1252", "cp1252"),
     ],
 )
 def test_reads_as_the_clean_file_and_reports_a_guess_once(saved, caplog, pack, line_end, mark, encoding, guess):
@@ -43,82 +45,42 @@ def test_reads_as_the_clean_file_and_reports_a_guess_once(saved, caplog, pack, l
     assert [str(path) in message and guess in message for message in caplog.messages] == ([True] if guess else [])
 
 
-def test_the_guess_looks_at_the_whole_file(saved):
-    text = "plain\n" * 400_000 + "calèche"
+def test_the_guess_holds_for_an_accent_at_the_end_of_a_book(saved):
+    text = ENGLISH * 100 + "calèche"
     assert read(saved(text.encode("latin-1"))) == text
 
 
-@pytest.mark.parametrize("text", ["café", "it’s", "£5", "naïve", "Größe", "Não há solução", "“You mean——”", "½ cup"])
-def test_a_few_letters_of_windows_1252(saved, text):
-    assert read(saved(text.encode("cp1252"))) == text
-
-
-@pytest.mark.parametrize("text", ["20\xa0°C", "«\xa0Oui\xa0»", "§\xa012", "©\xa02020", "10\xa0µm"])
-def test_a_symbol_beside_a_no_break_space(saved, text):
-    assert read(saved(text.encode("cp1252"))) == text
-
-
-def test_one_line_of_symbols_is_judged_with_the_accents_around_it(saved):
-    text = "½×¼\nthe café was naïve\nshe said “no”\n"
-    assert read(saved(text.encode("cp1252"))) == text
-
-
 @pytest.mark.parametrize(
-    ("words", "encoding"),
-    [
-        ("김", "cp949"),
-        ("최고", "cp949"),
-        ("좋은 영화", "cp949"),
-        ("良い映画", "cp932"),
-        ("好电影", "gbk"),
-        ("да", "cp1251"),
-    ],
+    ("text", "encoding"),
+    [("Świetny film, gorąco polecam", "cp1250"), ("좋은 영화", "cp949"), ("семья и дом", "cp1251"), ("it’s", "cp1252")],
 )
-def test_another_script_among_ascii_is_refused_until_its_encoding_is_named(saved, words, encoding):
-    text = "a fine, plain film\n" * 5000 + words + ",good\n"
-    with pytest.raises(ValueError, match=r"book\.txt is not UTF-8.*--encoding"):
+def test_a_few_words_are_refused_with_the_best_guess(saved, text, encoding):
+    with pytest.raises(ValueError, match=rf"book\.txt is not valid utf-8.* it may be {encoding}.*--encoding"):
         read(saved(text.encode(encoding)))
     assert read(saved(text.encode(encoding)), encoding) == text
 
 
-@pytest.mark.parametrize("text", ["a" + "é" * 600_000, "a" * (2**20 - 1) + "é"], ids=["many", "the only one"])
-def test_a_character_across_two_blocks_is_not_a_fault(saved, caplog, text):
+@pytest.mark.parametrize("start", ["é" * 1000, "a" * 2000], ids=["a cut character", "only ASCII"])
+def test_past_what_chardet_sees_the_text_must_go_on_as_utf8(saved, monkeypatch, start):
+    monkeypatch.setattr("gpt1.io.textfile._MAX_BYTES", 1001)
+    assert read(saved(f"{start} naïve".encode())) == f"{start} naïve"
+    with pytest.raises(ValueError, match=r"book\.txt is not valid utf-8.*--encoding"):
+        read(saved(start.encode() + b" na\xefve"))
+
+
+def test_utf8_joined_to_latin1_is_refused(saved):
+    with pytest.raises(ValueError, match=r"book\.txt is not valid utf-8.*--encoding"):
+        read(saved(TEXT.encode() + b"na\xefve"))
+
+
+@pytest.mark.parametrize("text", ["1 +AGE- 2 ~{ab~}", '<meta charset="koi8-r"> café', "It\x12s " + "so " * 50])
+def test_utf8_that_looks_like_something_else(saved, text):
     assert read(saved(text.encode())) == text
-    assert not caplog.messages
-
-
-@pytest.mark.parametrize("text", [TEXT, TEXT * 20_000], ids=["in the sample", "beyond it"])
-def test_utf8_with_a_pasted_line_keeps_both(saved, caplog, text):
-    assert read(saved(text.encode() + b"na\xefve \x81")) == text + "naïve \x81"
-    assert len(caplog.messages) == 1 and "book.txt has bytes that do not fit" in caplog.text
-
-
-def test_a_stray_byte_beside_a_closing_quote(saved):
-    """The last byte of ” has no character in Windows-1252, which must not leave only other scripts to choose from."""
-    assert read(saved("“Yes,” he said".encode() + b" na\xefvely\n")) == "“Yes,” he said naïvely\n"
-
-
-def test_a_stray_byte_long_before_any_utf8_does_not_decide(saved):
-    text = "plain\n" * 200_000 + TEXT
-    assert read(saved(b"na\xefve\n" + text.encode())) == "naïve\n" + text
-
-
-def test_another_script_long_after_an_accent_is_still_refused(saved):
-    with pytest.raises(ValueError, match="may be cp949"):
-        read(saved(b"na\xefve\n" + b"plain\n" * 200_000 + "좋은 영화\n".encode("cp949")))
-
-
-def test_utf8_with_a_cut_character_is_not_taken_for_another_script(saved):
-    assert read(saved(TEXT.encode() * 2 + "“so”".encode()[:-1] + b"\n")) == TEXT * 2 + "“soâ€\n"
 
 
 @pytest.mark.parametrize("content", [b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, gzip.compress(b"", mtime=0)])
 def test_empty(saved, content):
     assert read(saved(content)) == ""
-
-
-def test_a_stray_control_character_is_still_text(saved):
-    assert read(saved(b"it\x12s\x08")) == "it\x12s\x08"
 
 
 def test_a_stated_encoding_replaces_the_guess_but_not_a_mark(saved):
@@ -142,15 +104,15 @@ def tar_archive():
 
 
 REFUSED = {
-    "random": (random.Random(0).randbytes(5000), "binary"),
-    "zeros": (bytes(100), "binary"),
-    "small integers": (b"\x01\0\0\0\x02\0\0\0" * 50, "binary"),
-    "pdf": (b"%PDF-1.7\n1 0 obj", "PDF"),
+    "random": (random.Random(0).randbytes(5000), "not plain text"),
+    "zeros": (bytes(100), "not plain text"),
+    "small integers": (b"\x01\0\0\0\x02\0\0\0" * 50, "not plain text"),
+    "pdf": (b"%PDF-1.7\n1 0 obj", "application/pdf"),
+    "rtf": (b"{\\rtf1 hello}", "RTF"),
     "epub": (b"PK\x03\x04mimetype", "zip"),
     "tar": (tar_archive(), "tar"),
     "cut gzip": (gzip.compress(TEXT.encode())[:-12], "damaged gzip"),
     "cut UTF-16": (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
-    "Cyrillic": ("Все счастливые семьи похожи друг на друга".encode("cp1251"), "may be cp1251; .*--encoding"),
 }
 
 
@@ -166,7 +128,10 @@ def test_a_folder_is_refused(tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "encoding"), [("345-8.txt", "latin-1"), ("11-0.txt", "utf-8-sig")])
-def test_real_novels(data, name, encoding):
-    path = data / "books" / name
-    assert read(path) == path.read_bytes().decode(encoding).replace("\r\n", "\n")
+def test_real_novels_in_latin1_and_utf16(data, saved):
+    for path in sorted((data / "books").iterdir()):
+        text = path.read_text("latin-1" if path.name == "345-8.txt" else "utf-8-sig")
+        assert read(path) == text
+        for encoding in "latin-1", "cp1252", "utf-16", "utf-16-le":
+            content = text.encode(encoding, "replace")
+            assert read(saved(content)) == content.decode(encoding), (path.name, encoding)
