@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,17 +16,13 @@ from rich.progress import Progress
 from gpt1.data.files import Source, find_files
 from gpt1.data.pieces import cut, cut_text, unwrap_paragraphs
 from gpt1.io.columns import Columns, NoColumnError, Row, record_rows
-from gpt1.io.delimited import HEADER_WITHIN, has_header
-from gpt1.io.frames import binary_format, is_missing, records
-from gpt1.io.table import JSON_ASIDE, json_fault, read_rows
+from gpt1.io.delimited import delimited_rows
+from gpt1.io.frames import binary_format, binary_rows, is_missing, records
+from gpt1.io.table import NAMED_JSON, json_records
 from gpt1.io.textfile import open_text
-from gpt1.messages import name_some
-
-log = logging.getLogger(__name__)
+from gpt1.messages import name_some, warn_once
 
 _DELIMITED = re.compile(r".*\.(csv|tsv|xlsx?)(\.gz)?", re.IGNORECASE)  # some exports named .xls are text
-_JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.gz)?", re.IGNORECASE)
-_OPENS_ARRAY = re.compile(r"\s*(\[\s*\{|\{\s*\n)")  # or an object that is spread over lines
 
 
 class Corpus:
@@ -47,9 +42,8 @@ class Corpus:
         exclude: Source | None = None,
     ):
         self.field, self.unwrap, self.encoding = field, unwrap, encoding
-        self._text = ""
+        self._columns, self._text = Columns([field]), ""
         self._table: Any = ()
-        self._reported: set[Path] = set()
         sources: Any = [paths] if isinstance(paths, str | os.PathLike) else paths
         if isinstance(sources, Iterator):  # a corpus is read more than once
             sources = list(sources)
@@ -60,6 +54,7 @@ class Corpus:
 
     @classmethod
     def from_text(cls, text: str, *, unwrap: bool = True) -> "Corpus":
+        """A corpus of one document."""
         corpus = cls([], unwrap=unwrap)
         corpus._text = text
         return corpus
@@ -84,7 +79,7 @@ class Corpus:
         for text in self._table_texts():
             digest.update(json.dumps(text).encode())
         for path in self.files:
-            digest.update(f"{path.stat().st_size} {bool(_JSON_LINES.fullmatch(path.name))}".encode())
+            digest.update(f"{path.stat().st_size} {bool(NAMED_JSON.fullmatch(path.name))}".encode())
             with open(path, "rb") as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
@@ -99,7 +94,7 @@ class Corpus:
             bar, done = progress.add_task(label, total=sum(sizes)), 0
             for path, size in zip(self.files, sizes, strict=True):
                 if binary_format(path):
-                    yield from self._row_pieces(read_rows(path, Columns([self.field])))
+                    yield from self._row_pieces(binary_rows(path, self._columns))
                 else:
                     with open_text(path, self.encoding) as file:
                         for piece in self._read(path, file):
@@ -110,7 +105,7 @@ class Corpus:
 
     def _table_texts(self) -> Iterator[str]:
         numbered = ((f"row {number}", record) for number, record in enumerate(records(self._table)))
-        return map(self._row_text, record_rows(numbered, Columns([self.field])))
+        return map(self._row_text, record_rows(numbered, self._columns))
 
     def _row_pieces(self, rows: Iterable[Row]) -> Iterator[str]:
         return (piece for row in rows for piece in cut_text(self._row_text(row)))
@@ -122,56 +117,20 @@ class Corpus:
         return "" if is_missing(cell) else str(cell)
 
     def _read(self, path: Path, file: TextIO) -> Iterator[str]:
-        is_json = _JSON_LINES.fullmatch(path.name) or self._is_record(file.readline(1 << 20))
+        is_json = NAMED_JSON.fullmatch(path.name) or self._is_record(file.readline(1 << 20))
         file.seek(0)
-        is_table = _OPENS_ARRAY.match(JSON_ASIDE.sub("", file.read(1000))) if is_json else self._is_table(path, file)
-        file.seek(0)
-        if is_table:
-            return self._row_pieces(read_rows(path, Columns([self.field]), self.encoding))
-        return self._json_lines(path, file) if is_json else cut(file.read)
-
-    def _is_table(self, path: Path, file: TextIO) -> bool:
-        if not _DELIMITED.fullmatch(path.name):
-            return False
-        found = has_header(path, [file.readline(1 << 16) for _ in range(HEADER_WITHIN)], Columns([self.field]))
-        if not found and path not in self._reported:
-            self._reported.add(path)
-            log.warning("%s has no column %r, so all of it is read as text; --field names a column", path, self.field)
-        return found
-
-    def _json_lines(self, path: Path, file: TextIO) -> Iterator[str]:
-        for number, line in enumerate(file, 1):
-            record = line.lstrip("\ufeff").strip()  # files that were joined keep their byte order marks
-            if record and not JSON_ASIDE.match(record):
-                try:
-                    text = self._record_text(record)
-                except ValueError as error:
-                    raise ValueError(f"{path}, line {number}: {error}") from None
-                yield from cut_text(text)
+        if is_json:
+            return self._row_pieces(record_rows(json_records(path, file, bare=self.field), self._columns))
+        if _DELIMITED.fullmatch(path.name):
+            try:
+                return self._row_pieces(delimited_rows(path, list(file), self._columns))
+            except NoColumnError:
+                warn_once(f"{path} has no column {self.field!r}, so all of it is read as text; --field names a column")
+                file.seek(0)
+        return cut(file.read)
 
     def _is_record(self, line: str) -> bool:
         try:
             return line.startswith("{") and self.field in json.loads(line)
         except ValueError:
             return False
-
-    def _record_text(self, line: str) -> str:
-        try:
-            record = json.loads(line, strict=False)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"not JSON Lines, which has one whole object on each line ({json_fault(error)})") from None
-        if isinstance(record, dict):
-            record = record[self.field] if self.field in record else self._loosely_named(record)
-        if is_missing(record):
-            return ""
-        if not isinstance(record, str):
-            raise ValueError(f"expected an object with a string in {self.field!r}, not a {type(record).__name__}")
-        return record
-
-    def _loosely_named(self, record: dict[str, Any]) -> Any:
-        """The field in another case or spacing, as a table's column may be."""
-        try:
-            (row,) = record_rows([("the record", record)], Columns([self.field]))
-        except NoColumnError:
-            raise ValueError(f"the record has no field {self.field!r}, only {', '.join(map(repr, record))}") from None
-        return row.cells[self.field]

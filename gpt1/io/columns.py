@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 log = logging.getLogger(__name__)
 
+HEADER_WITHIN = 50  # lines or rows
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|ERROR!|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!)")
+
 
 class NoColumnError(ValueError):
     """The table lacks a column that is needed."""
@@ -22,6 +25,7 @@ class Row(NamedTuple):
     source: str  # the file and the line or row, for messages
     cells: dict[str, Any]  # the columns that were asked for, under the names that they were asked for by
     others: dict[str, Any]  # the rest, under their own names
+    class_names: Mapping[str, Sequence[str]] = {}  # for each of `cells` that is a `ClassLabel`, the names of its ids
 
 
 class Columns(NamedTuple):
@@ -47,14 +51,14 @@ class Columns(NamedTuple):
                 raise error(f"{where}: no column is named {column!r}; there are {shown}")
         return places
 
-    def matches(self, names: Sequence[str]) -> tuple[int, int]:
-        """How many of the required columns, and of the optional ones, are among `names`."""
-        required, optional = (sum(bool(self._places(column, names)) for column in wanted) for wanted in self[:2])
-        return required, optional
+    def header_score(self, names: Sequence[str], is_first: bool) -> tuple[int, ...]:
+        """How many required and optional columns a row names; empty if it is no header.
 
-    def is_header(self, names: Sequence[str]) -> bool:
-        """Where a file may have no header, one matching word could be a text."""
-        return self.matches(names)[0] >= (len(self.required) if self.default_header else 1)
+        One word could be a text, so it is a header only on the first row of a file that must have one.
+        """
+        required, optional = (sum(bool(self._places(column, names)) for column in wanted) for wanted in self[:2])
+        has_enough = required >= (len(self.required) if self.default_header else 1)
+        return (required, optional) if has_enough and (is_first or sum(map(bool, map(str.strip, names))) > 1) else ()
 
     def _places(self, column: str, names: Sequence[str]) -> list[int]:
         keys = list(map(_key, names))
@@ -62,13 +66,16 @@ class Columns(NamedTuple):
         return [i for i, other in enumerate(keys) if other == key]
 
 
-def record_rows(records: Iterable[tuple[str, Mapping[Any, Any]]], columns: Columns) -> Iterator[Row]:
+def record_rows(
+    records: Iterable[tuple[str, Mapping[Any, Any]]], columns: Columns, class_names: Mapping[str, Sequence[str]] = {}
+) -> Iterator[Row]:
     """Rows from (source, record) pairs, where each record names its own cells."""
     names: list[str] | None = None
     for source, record in records:
         if (own := list(map(str, record))) != names:
             names, places = own, columns.find(own, source)
-        yield _row(source, own, places, list(record.values()))
+            classes = {column: class_names[own[place]] for column, place in places.items() if own[place] in class_names}
+        yield Row(source, *_cells(own, places, list(record.values())), classes)
 
 
 def header_rows(
@@ -76,24 +83,33 @@ def header_rows(
 ) -> Iterator[Row]:
     """Rows from (source, cells) pairs under a header. Those without labels each get a prediction, even if empty."""
     where, names = header
-    places = columns.find(names, where)
+    places, failed = columns.find(names, where), []
     for source, cells in rows:
         if len(names) > 1 and [str(cells[0]).lstrip("\ufeff"), *cells[1:]] == names:
             log.warning("%s: skipped a repeat of the header", source)
         elif columns.label is None or not is_blank(cells):
-            yield _row(source, names, places, [*cells, *[""] * (len(names) - len(cells))])
+            row = Row(source, *_cells(names, places, [*cells, *[""] * (len(names) - len(cells))]))
+            for column in columns.required:
+                if _SPREADSHEET_ERROR.fullmatch(str(row.cells[column]).strip()):
+                    row.cells[column] = ""
+                    failed.append(source)
+            yield row
+    if failed:
+        log.warning(
+            "read %d failed or unsaved formula(s), such as #N/A, as empty; the first at %s", len(failed), failed[0]
+        )
 
 
 def is_blank(cells: Sequence[Any]) -> bool:
     return not "".join(map(str, cells)).strip()
 
 
-def _row(source: str, names: Sequence[str], places: Mapping[str, int], cells: Sequence[Any]) -> Row:
+def _cells(names: list[str], places: dict[str, int], cells: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     others: dict[str, Any] = {}
     for place, name in enumerate(names):
         if place not in places.values() and (name.strip() or cells[place] != ""):  # not a margin around the table
             others[name if name.strip() and name not in others else f"column_{place + 1}"] = cells[place]
-    return Row(source, {column: cells[place] for column, place in places.items()}, others)
+    return {column: cells[place] for column, place in places.items()}, others
 
 
 @functools.lru_cache(1024)  # a column of labels repeats a few names

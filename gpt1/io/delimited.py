@@ -8,17 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpt1.io.columns import Columns, NoColumnError, Row, header_rows, is_blank
+from gpt1.io.columns import HEADER_WITHIN, Columns, NoColumnError, Row, header_rows, is_blank
 
 log = logging.getLogger(__name__)
 
-HEADER_WITHIN = 50  # lines
 _SEPARATORS = "\t,;|"
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
 def delimited_rows(path: Path, lines: list[str], columns: Columns) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)  # the default refuses a text of 131,073 characters
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    if filled and lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":  # a Markdown fence
+        lines[filled[0]], lines[filled[-1] :] = "\n", []
     start, separator, header = _find_header(path, lines, columns)
     where = f"{path}, line {max(start, 1)}"
     places = columns.find(header, where)
@@ -26,7 +28,7 @@ def delimited_rows(path: Path, lines: list[str], columns: Columns) -> Iterator[R
         log.warning("%s: skipped %d line(s) above the header, which is on line %d", path, titles, start)
     if len(header) == 1 and (blank := sum(line.isspace() for line in "".join(lines[start:]).rstrip().splitlines(True))):
         log.warning('%s: skipped %d blank line(s); a row with an empty text is written as ""', path, blank)
-    rows = list(_split(path, lines, start, separator, columns.ragged))
+    rows = list(_split(path, lines, start, separator, columns.ragged, len(header)))
 
     # A spreadsheet may add empty columns, but to every row alike. In one row alone they betray a stray separator.
     named = max(i + 1 for i, name in enumerate(header) if name.strip())
@@ -44,10 +46,6 @@ def delimited_rows(path: Path, lines: list[str], columns: Columns) -> Iterator[R
     return header_rows((where, header[:named]), ((source, cells[:named]) for source, cells in rows), columns)
 
 
-def has_header(path: Path, lines: list[str], columns: Columns) -> bool:
-    return any(map(str.strip, lines)) and columns.is_header(_find_header(path, lines, columns)[2])
-
-
 def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
     """The first data line's index, the separator and the names, from the line that holds most of the wanted names."""
     candidates = [
@@ -58,8 +56,9 @@ def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, s
     ]
     if not candidates:
         raise NoColumnError(f"{path} has no header in its first {HEADER_WITHIN} lines")
-    if columns.is_header((best := max(candidates, key=lambda found: columns.matches(found[2])))[2]):
-        return best
+    scores = [columns.header_score(names, is_first=number == candidates[0][0]) for number, _, names in candidates]
+    if max(scores):
+        return candidates[scores.index(max(scores))]
     if columns.default_header:
         size = len(columns.default_header)
         enough = Counter(sep for n, sep, _ in candidates if lines[n - 1].count(sep) + 1 >= size)
@@ -87,7 +86,9 @@ def _quotes_are_syntax(lines: list[str], ragged: bool) -> bool:
     return True
 
 
-def _split(path: Path, lines: list[str], start: int, separator: str, ragged: bool) -> Iterator[tuple[str, list[str]]]:
+def _split(
+    path: Path, lines: list[str], start: int, separator: str, ragged: bool, width: int
+) -> Iterator[tuple[str, list[str]]]:
     """Each row's source and cells. A blank line is no row, but `""` and `,,` are: pandas writes missing texts so."""
     verbatim = separator == "\t" and not _quotes_are_syntax(lines[start:], ragged)
     quoting: Any = csv.QUOTE_NONE if verbatim else csv.QUOTE_MINIMAL
@@ -104,6 +105,11 @@ def _split(path: Path, lines: list[str], start: int, separator: str, ragged: boo
         raise ValueError(
             f'{path}, line {line}: a quoted cell does not end properly ({error}); write a quote inside it as ""'
         ) from None
+    if spanning and width == 1 and ".csv" not in map(str.lower, path.suffixes):  # no second cell shows where rows end
+        raise ValueError(
+            f"{path}, line {spanning[0]}: a quote opens here and closes on a later line. If those lines are one "
+            "text, name the file .csv; if each is a text, remove the quote"
+        )
     if spanning:
         log.warning(
             "%s: %d row(s) have a line break inside quotes, the first on line %d", path, len(spanning), spanning[0]

@@ -1,19 +1,19 @@
 """Tables that are not text: Parquet, Arrow and Excel files, and tables in memory. Each library is an optional extra."""
 
 import importlib
+import json
 import logging
 import math
 import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from itertools import islice
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from gpt1.io.columns import Columns, Row, header_rows, is_blank, record_rows
-from gpt1.io.delimited import HEADER_WITHIN
+from gpt1.io.columns import HEADER_WITHIN, Columns, Row, header_rows, is_blank, record_rows
 from gpt1.messages import gist
 
 log = logging.getLogger(__name__)
@@ -38,9 +38,18 @@ def binary_format(path: Path) -> str | None:
 
 
 def binary_rows(path: Path, columns: Columns) -> Iterator[Row]:
-    if binary_format(path) == "Excel":
-        return _excel_rows(path, columns)
-    return record_rows(((f"{path}, row {n}", record) for n, record in enumerate(_arrow_records(path))), columns)
+    return _excel_rows(path, columns) if binary_format(path) == "Excel" else _arrow_rows(path, columns)
+
+
+def class_names(table: Any) -> dict[str, list[str]]:
+    """By column, the names behind the ids of each `ClassLabel`: in a `Dataset`, or in an Arrow table that one wrote."""
+    if isinstance(features := getattr(table, "features", None), Mapping):
+        names = {column: getattr(feature, "names", None) for column, feature in features.items()}
+    else:
+        metadata = getattr(getattr(table, "schema", None), "metadata", None) or {}
+        features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+        names = {column: feature.get("names") for column, feature in features.items() if isinstance(feature, dict)}
+    return {column: list(map(str, found)) for column, found in names.items() if isinstance(found, list)}
 
 
 def records(table: Any) -> Iterator[Any]:
@@ -61,9 +70,8 @@ def records(table: Any) -> Iterator[Any]:
 def _distinct(names: Iterable[Any]) -> list[Any]:
     """As a dict, a row would keep only the last of two columns with one name."""
     counts = Counter(names)
-    for name, count in counts.items():
-        if count > 1:
-            raise ValueError(f"{count} columns are named {name!r}; rename or drop all but one")
+    if repeated := [name for name in counts if counts[name] > 1]:
+        raise ValueError(f"{counts[repeated[0]]} columns are named {repeated[0]!r}; rename or drop all but one")
     return list(counts)
 
 
@@ -75,42 +83,38 @@ def is_missing(cell: Any) -> bool:
     return isinstance(cell, float) and math.isnan(cell)
 
 
-def _arrow_records(path: Path) -> Iterator[dict[str, Any]]:
+def _arrow_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    numbers = count()
+    for batch in _arrow_batches(path):
+        numbered = ((f"{path}, row {next(numbers)}", record) for record in records(batch))
+        yield from record_rows(numbered, columns, class_names(batch))
+
+
+def _arrow_batches(path: Path) -> Iterator[Any]:
     arrow = _library("pyarrow", "parquet", path)
     with path.open("rb") as file, _reading(path):
         if binary_format(path) == "Parquet":
-            batches = _library("pyarrow.parquet", "parquet", path).ParquetFile(file).iter_batches(_ROWS_AT_ONCE)
+            yield from _library("pyarrow.parquet", "parquet", path).ParquetFile(file).iter_batches(_ROWS_AT_ONCE)
         elif file.peek(6).startswith(b"ARROW1"):
             reader = arrow.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
+            yield from map(reader.get_batch, range(reader.num_record_batches))
         else:  # as `datasets` saves them
-            batches = arrow.ipc.open_stream(file)
-        for batch in batches:
-            yield from batch.to_pylist()
+            yield from arrow.ipc.open_stream(file)
 
 
 def _excel_rows(path: Path, columns: Columns) -> Iterator[Row]:
-    """From the sheet whose header has most of the wanted names. A formula gives the value that Excel saved for it."""
-    openpyxl = _library("openpyxl", "excel", path)
-    with path.open("rb") as file, _reading(path), closing(openpyxl.load_workbook(file, True, data_only=True)) as book:
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # some programs record a wrong size
-        sheets = {sheet.title: [list(map(_excel_cell, row)) for row in sheet.values] for sheet in book.worksheets}
-    candidates = [
-        (title, number, list(map(str, row)))
-        for title, rows in sheets.items()
-        for number, row in enumerate(islice(rows, HEADER_WITHIN), 1)
-        if not is_blank(row)
-    ]
+    """From the sheet whose header has most of the wanted names."""
+    sheets, candidates = _excel_sheets(path), []
+    for title, rows in sheets.items():
+        filled = [(n, list(map(str, row))) for n, row in enumerate(rows[:HEADER_WITHIN], 1) if not is_blank(row)]
+        candidates += [(columns.header_score(names, n == filled[0][0]), title, n, names) for n, names in filled]
     if not candidates:
         raise ValueError(f"{path} is empty")
-    title, start, names = max(candidates, key=lambda found: columns.matches(found[2]))
-    if not columns.is_header(names):
-        title, start, names = candidates[0]
-        if columns.default_header:
-            start, names = start - 1, list(columns.default_header)
+    score, title, start, names = max(candidates, key=lambda candidate: candidate[0])
+    if not score and columns.default_header:
+        start, names = start - 1, list(columns.default_header)
     rows = sheets[title]
-    if len({candidate[0] for candidate in candidates}) > 1:
+    if len({candidate[1] for candidate in candidates}) > 1:
         log.warning("%s has several sheets; reading %r", path, title)
     if titles := sum(not is_blank(row) for row in rows[: max(start - 1, 0)]):
         log.warning("%s: skipped %d row(s) above the header, which is on row %d", path, titles, start)
@@ -122,10 +126,22 @@ def _excel_rows(path: Path, columns: Columns) -> Iterator[Row]:
     return header_rows((f"{path}, row {max(start, 1)}", names), numbered, columns)
 
 
-def _excel_cell(value: Any) -> Any:
-    if isinstance(value, str):
-        return _EXCEL_ESCAPE.sub("\n", value)
-    return "" if value is None else value
+def _excel_sheets(path: Path) -> dict[str, list[list[Any]]]:
+    """The library gives either a formula or the value that was saved for it, so the file is read both ways."""
+    openpyxl, sheets = _library("openpyxl", "excel", path), {}
+    with path.open("rb") as file, _reading(path):
+        values, formulas = (openpyxl.load_workbook(file, True, data_only=saved).worksheets for saved in (True, False))
+        for saved, written in zip(values, formulas, strict=True):
+            saved.reset_dimensions()  # some programs record a wrong size
+            written.reset_dimensions()
+            sheets[saved.title] = [list(map(_excel_cell, *rows)) for rows in zip(saved, written, strict=True)]
+    return sheets
+
+
+def _excel_cell(saved: Any, written: Any) -> Any:
+    if saved.value is None:
+        return "#N/A" if (saved.data_type, written.data_type) == ("n", "f") else ""  # a formula never computed
+    return _EXCEL_ESCAPE.sub("\n", saved.value) if isinstance(saved.value, str) else saved.value
 
 
 def _library(name: str, extra: str, path: Path) -> Any:

@@ -1,11 +1,15 @@
 """Parquet, Arrow and Excel files, tables in memory, and the hub's layout of GLUE."""
 
+import re
 import sys
 
 import pytest
 
 from gpt1 import tasks
 from gpt1.data import Corpus
+from gpt1.io.columns import Columns
+from gpt1.io.frames import class_names
+from gpt1.io.table import read_rows
 from gpt1.tasks.reading.examples import read_files
 from gpt1.tasks.reading.splits import read_splits
 
@@ -87,6 +91,32 @@ def test_a_workbook_as_people_keep_it(tmp_path, caplog):
     assert [one.texts for one in tasks.read(TASK, path, labelled=False)] == [("good",), ("",), ("12",)]
     assert "reading 'data'" in caplog.text and "skipped 1 row(s) above the header" in caplog.text
     assert read_files(TASK, path, None, False, None)[0][1] == {"label": True}  # the margin is no column
+
+
+def test_a_formula_without_a_value_is_empty_and_counted(tmp_path, caplog):
+    path = workbook(tmp_path / "a.xlsx", data=[["text"], ["good"], ["#N/A"], ["bad"], ["=UPPER(A2)"]])
+    assert "".join(Corpus(path).texts()) == "good\nbad\n"
+    assert re.search(r"read 2 failed or unsaved formula.* row 3", caplog.text)
+    assert [one.texts for one in tasks.read(TASK, path, labelled=False)] == [("good",), ("",), ("bad",), ("",)]
+
+
+def test_a_cell_that_spells_the_columns_name_is_no_header(tmp_path):
+    with pytest.raises(ValueError, match="no column is named 'text'"):
+        tasks.read(TASK, workbook(tmp_path / "a.xlsx", data=[["good"], ["Text"], ["bad"]]), labelled=False)
+
+
+def test_class_names_come_with_the_rows(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_list([{"text": "a", "Label": 1, "tags": [0]}, {"text": "b", "Label": -1, "tags": []}])
+    rows = rows.cast_column("Label", datasets.ClassLabel(names=["bad", "good"]))
+    for table in rows, rows.to_iterable_dataset(), rows.data.table:
+        assert class_names(table) == {"Label": ["bad", "good"]}
+    assert class_names(TABLE) == class_names(RECORDS) == class_names(TABLE.to_pandas()) == {}
+    rows.to_parquet(tmp_path / "a.parquet")
+    rows.save_to_disk(tmp_path)
+    for path in tmp_path / "a.parquet", *tmp_path.glob("*.arrow"):
+        found = [(row.cells["label"], row.class_names) for row in read_rows(path, Columns(["text"], ["label"]))]
+        assert found == [(label, {"label": ["bad", "good"]}) for label in (1, -1)]
 
 
 def test_two_columns_of_one_name_in_memory():

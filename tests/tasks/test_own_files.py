@@ -6,6 +6,8 @@ import io
 import json
 import random
 import re
+import textwrap
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -88,6 +90,54 @@ def test_any_text_survives_quoting(load, separator):
 def test_a_stray_quote_in_a_tab_separated_file_swallows_no_row(load):
     rows = [('"It opens', "a"), ("between", "b"), ('it closes"', "a")]
     assert load("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows)) == rows
+
+
+@pytest.mark.parametrize("name", ["data.tsv", "data.txt"])
+def test_stray_quotes_in_one_column_merge_no_rows(load, name):
+    content = 'text\n"It opens\nbetween\nit closes"\nlast\n'
+    with pytest.raises(ValueError, match=r"line 2: a quote opens here.* name the file \.csv"):
+        load(content, name=name, labelled=False)
+    assert load(content, labelled=False) == [("It opens\nbetween\nit closes", None), ("last", None)]
+    assert len(load(content.replace('closes"', '"closes" here'), name=name, labelled=False)) == 4
+
+
+def test_a_text_that_spells_the_columns_name_is_no_header(load):
+    task, texts = Task("classification", "review"), ["great film", "loved it", "Review", "bad", "awful"]
+    assert load("\n".join(texts), task, "data.txt", labelled=False) == [(text, None) for text in texts]
+    assert load("\n".join(["", "review", *texts]), task, labelled=False) == [(text, None) for text in texts]
+    with pytest.raises(ValueError, match="no column is named 'review'"):
+        load("\n".join(texts), task, labelled=False)
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#VALUE!", "#DIV/0!", "#NAME?", "#REF!"])
+def test_a_spreadsheets_error_is_an_empty_text(load, caplog, error):
+    assert load(f"{CLEAN}{error},No\nit says {error},No\n") == [*ROWS, ("", "No"), (f"it says {error}", "No")]
+    assert re.search(r"read 1 failed or unsaved formula.* line 6", caplog.text)
+
+
+@pytest.mark.parametrize("every", [1, 10, 100])
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [
+        (("Świetny film", "gorąco polecam"), "cp1250"),
+        (("良い", "悪い"), "shift_jis"),
+        (("긍정", "부정"), "cp949"),
+        (("да", "нет"), "cp1251"),
+        (("réussi", "raté"), "cp1252"),
+    ],
+)
+def test_a_code_page_among_english_is_refused_until_it_is_named(load, labels, encoding, every):
+    """However few its words are, for then they may be the labels."""
+    texts = textwrap.wrap(topics["execmodel"].encode("ascii", "ignore").decode() * 5, 200)
+    rows = [(text, labels[n // every % 2] if n % every == 0 else "none") for n, text in enumerate(texts)]
+    with pytest.raises(ValueError, match=r"data\.csv is not valid utf-8.* it may be \w+.*--encoding"):
+        load(table(rows).encode(encoding))
+    assert load(table(rows).encode(encoding), encoding=encoding) == rows
+
+
+def test_a_control_character_among_ascii_needs_no_encoding(load):
+    rows = [("It\x12s " + "a fine film, " * 20 + "really", "a"), ("dull", "b")]
+    assert load(table(rows)) == rows
 
 
 def test_a_text_of_any_length(load):
@@ -200,7 +250,7 @@ def test_questions_may_have_fewer_choices(load):
     [
         (REVIEWS, "", " is empty"),
         (REVIEWS, "text,label\n", " has no examples"),
-        (REVIEWS, b"PK\x03\x04", " is a PDF, RTF, zip or tar file"),
+        (REVIEWS, b"PK\x03\x04", " is not plain text, but application/zip"),
         (REVIEWS, "review,label\na,b\n", ", line 1: no column is named 'text'; there are 'review', 'label'"),
         (REVIEWS, "text,stars\na,b\n", ", line 1: no column is named 'label'"),
         (REVIEWS, "text,label,label\na,b,c\n", ", line 1: 2 columns are named 'label'"),

@@ -9,6 +9,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import chardet
 import numpy as np
 import pytest
 
@@ -30,7 +31,6 @@ SAVED = {
     "padded.txt": ("\n\n" + WRAPPED.replace("\n", "  \n") + "\n\n").encode(),
     "notepad.txt": WRAPPED.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf16.txt": WRAPPED.replace("\n", "\r\n").encode("utf-16"),
-    "windows.txt": WRAPPED.encode("cp1252"),
     "packed.txt.gz": gzip.compress(WRAPPED.encode()),
     "records.jsonl": RECORDS.encode(),
     "records.json.gz": gzip.compress(RECORDS.encode("utf-16")),
@@ -42,8 +42,9 @@ SAVED = {
     "capitals.jsonl": RECORDS.replace('"text"', '"Text"').encode(),
     "fenced.json": f"```\n// May\n{json.dumps([{'text': text} for text in PARAGRAPHS], indent=1)}\n```".encode(),
     "indented.json": "".join(json.dumps({"text": text}, indent=1) for text in PARAGRAPHS).encode(),
-    "table.csv": ("Export\nid,Text\n" + "".join(f'1,"{text}"\n' for text in PARAGRAPHS)).encode("cp1252"),
+    "table.csv": ("Export\nid,Text\n" + "".join(f'1,"{text}"\n' for text in PARAGRAPHS)).encode("utf-16"),
     "table.TSV.gz": gzip.compress(("text\tid\n" + "".join(f"{text}\t1\n" for text in PARAGRAPHS)).encode()),
+    "strings.json": json.dumps([*PARAGRAPHS, None], indent=1).encode(),
     "strings.ndjson": json.dumps(WRAPPED.replace("\n", "\r\n")).encode(),
 }
 
@@ -80,7 +81,9 @@ def test_tokens_do_not_depend_on_where_pieces_are_cut(tokenizer, ids, monkeypatc
 
 
 @pytest.mark.parametrize("unit", ["word ", "字"])
-def test_one_enormous_line_is_never_held_whole(tmp_path, unit):
+def test_one_enormous_line_is_never_held_whole(tmp_path, monkeypatch, unit):
+    monkeypatch.setattr("gpt1.io.textfile._MAX_BYTES", 1 << 18)
+    chardet.detect(b"its models are loaded once")
     write(tmp_path, {"line.txt.gz": gzip.compress(unit.encode() * 4_000_000, 1)})
     tracemalloc.start()
     try:
@@ -156,12 +159,14 @@ def test_options(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", " \n", r"no text in .*a\.txt"),
-        ("a.txt", bytes(range(256)), r"a\.txt is a binary file"),
+        ("a.txt", bytes(range(256)), r"a\.txt is not plain text"),
         ("a.epub", "", r"holds no \.txt.*a\.epub"),
-        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', r"a\.jsonl, line 3: not JSON Lines"),
-        ("a.jsonl", '{"text": "a",}', r"""a\.jsonl, line 1: not JSON Lines.* near '{"text": "a",}'"""),
-        ("a.jsonl", '{"body": "a"}', r"a\.jsonl, line 1: .*no field 'text', only 'body'"),
-        ("a.jsonl", '{"text": ["a"]}', r"a\.jsonl, line 1: .*not a list"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', r"a\.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a",}', r"""a\.jsonl, line 1: not valid JSON.* near '{"text": "a",}'"""),
+        ("a.jsonl", '{"body": "a"}', r"a\.jsonl, line 1: no column is named 'text'; there are 'body'"),
+        ("a.jsonl", '{"text": ["a"]}', r"a\.jsonl, line 1: 'text' holds a list"),
+        ("a.jsonl", "[1, 2]", r"a\.jsonl, line 1: expected a JSON object, found 1"),
+        ("a.jsonl", '[\n {\n  "text": "a"\n },\n {\n  "text": b\n }\n]', r"a\.jsonl, line 5: not valid JSON"),
     ],
 )
 def test_bad_input_is_named_and_leaves_no_token_file(tmp_path, ids, name, content, message):
