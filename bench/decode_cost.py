@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,9 @@ from bench.decode_limit import bytes_to_read
 from bench.ledger import counting
 from bench.standin import CARDS, Launch, stand_in
 from gpt1.generate.decoders import read_model
-from gpt1_kernels.decode import Decoder, DecodeWeights, pick
+from gpt1.generate.sampling import Chooser
+from gpt1.generate.settings import Settings
+from gpt1_kernels.decode import DecodeWeights, KernelDecoder
 
 WAYS = ("few_rows", "overlapped", "cublas")
 
@@ -31,20 +32,17 @@ def token_cost(
     A tensor counts once for each launch that reads or writes it. Of a cache that is its filled part, and of an
     embedding table one row a sequence: tests/kernels/test_decode.py shows that attention reads no more.
     """
-    from gpt1_kernels.block.decode import step
-
     config, launches = gpt1.Config(**sizes), []
-    ways = step.on_few_row_kernels, partial(step.on_few_row_kernels, overlap=True), step.on_cublas
     with stand_in(gpu) as driver:
         with counting(driver):
             params = read_model(gpt1.GPT(config).to(DTYPES[dtype]), torch.device("cpu"))
-            decoder = Decoder(DecodeWeights(params, DTYPES[dtype]), rows, config.n_positions)
-        decoder.way = ways[WAYS.index(way)]
-        ids, failed = torch.zeros(rows, dtype=torch.int64), torch.zeros(rows, dtype=torch.int32)
+            decoder = KernelDecoder(DecodeWeights(params, DTYPES[dtype]), rows=rows, capacity=config.n_positions)
+        decoder.variant = way
+        ids, chooser = torch.zeros(rows, dtype=torch.int64), Chooser(Settings(), rows, torch.device("cpu"))
         with counting(driver) as ledger:
             count = driver.on_launch
             driver.on_launch = lambda launch: launches.append(launch) or count(_as_read(launch, rows, cached))
-            pick(decoder.step(ids), failed)
+            chooser.choose(decoder.step(ids), history=ids[:, None])
 
     moved, least = (
         sum(entry.bytes for entry in ledger.entries.values()),

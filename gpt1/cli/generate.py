@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from dataclasses import fields
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -22,6 +23,7 @@ from gpt1.training.hardware import autocast, choose_device, choose_dtype
 
 _DEFAULT_NEW_TOKENS, _DEFAULT_TOP_K = 100, 50
 _PADDING = -1
+_SETTINGS = {field.name for field in fields(Settings)}
 
 
 class _Prompt(NamedTuple):
@@ -49,7 +51,7 @@ def generate(
     seed: Annotated[int | None, _option("Choice", "Makes the sample repeatable.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="The vocabulary's folder, if it is not the model's.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, or another accelerator such as mps.")] = "auto",
-    precision: Annotated[str, typer.Option(help="auto, fp32, bf16 or fp16.")] = "auto",
+    precision: Annotated[str, typer.Option(help="fp32, bf16, fp16, or auto: 16 bits on a GPU, by the card.")] = "auto",
     prompts: Annotated[
         Path | None, typer.Option(help="A file with one prompt a line. Default: standard input, also named by -.")
     ] = None,
@@ -74,26 +76,10 @@ def generate(
 ) -> None:
     """Continue a prompt, printing the text as it comes; or continue each line of a file."""
     do_sample = not greedy and num_beams == 1
-    settings: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
-        "max_length": max_length,
-        "do_sample": do_sample,
-        "temperature": temperature,
-        "top_k": _DEFAULT_TOP_K if top_k is None and do_sample else top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "seed": seed,
-        "repetition_penalty": repetition_penalty,
-        "no_repeat_ngram_size": no_repeat_ngram_size,
-        "num_return_sequences": num_return_sequences,
-        "num_beams": num_beams,
-        "length_penalty": length_penalty,
-        "eos_token_id": eos_token_id,
-        "pad_token_id": _PADDING,
-        "stop_strings": stop,
-        "sliding_window": sliding_window,
-        "window_stride": window_stride,
-    }
+    settings = {name: value for name, value in locals().items() if name in _SETTINGS}  # most flags are settings
+    settings |= {"stop_strings": stop, "pad_token_id": _PADDING}
+    if do_sample and top_k is None:
+        settings["top_k"] = _DEFAULT_TOP_K
     target = _device(device)
     dtype = choose_dtype(precision, target)
     if batch_size < 1:
@@ -120,12 +106,9 @@ def generate(
 
 def _device(name: str) -> torch.device:
     """Generation also runs on accelerators that training does not, on PyTorch's ops."""
-    other = (
-        None
-        if name.startswith(("auto", "cpu", "cuda"))
-        else torch.accelerator.current_accelerator(check_available=True)
-    )
-    return torch.device(name) if other is not None and name in (other.type, f"{other.type}:0") else choose_device(name)
+    other = torch.accelerator.current_accelerator(check_available=True)
+    is_other = other is not None and other.type != "cuda" and name in (other.type, f"{other.type}:0")
+    return torch.device(name) if is_other else choose_device(name)
 
 
 def _read_prompts(prompt: str | None, file: Path | None, encoding: str | None, tokenizer: Tokenizer) -> list[_Prompt]:

@@ -9,7 +9,6 @@ from torch import Tensor
 from gpt1.generate.ending import StopStrings, fill_id
 from gpt1.generate.rows import Request, open_rows
 from gpt1.generate.sampling import NO_CHOICE, discourage_repeats
-from gpt1.generate.settings import Settings
 
 
 class _Beam(NamedTuple):
@@ -21,26 +20,34 @@ class _Beam(NamedTuple):
 class _Search:
     """One prompt's beams."""
 
-    def __init__(self, settings: Settings, stops: StopStrings | None, prompt: int) -> None:
-        self._settings, self._stops, self._prompt = settings, stops, prompt
+    def __init__(self, request: Request, stops: StopStrings | None, prompt: int) -> None:
+        self._settings, self._new_tokens, self._stops, self._prompt = (
+            request.settings,
+            request.new_tokens,
+            stops,
+            prompt,
+        )
         # The beams start alike, so only the first counts.
-        self.running = [_Beam(0.0, [])] + [_Beam(-math.inf, [])] * (settings.num_beams - 1)
+        self.running = [_Beam(0.0, [])] + [_Beam(-math.inf, [])] * (request.settings.num_beams - 1)
         self.finished: list[_Beam] = []
         self.is_over = False
 
-    def advance(self, candidates: list[_Beam], is_last_step: bool) -> None:
+    def advance(self, candidates: list[_Beam]) -> None:
         """`candidates` come best first. One that ends counts only if it would have been a beam."""
-        width, scale = self._settings.num_beams, len(candidates[0].ids) ** self._settings.length_penalty
-        ends = [is_last_step or self._ends(beam.ids) for beam in candidates]
+        width, length, penalty = self._settings.num_beams, len(candidates[0].ids), self._settings.length_penalty
+        ends = [length == self._new_tokens or self._ends(beam.ids) for beam in candidates]
         going_on = [beam for beam, ended in zip(candidates, ends, strict=True) if not ended]
         self.running = (going_on + [candidates[0]._replace(score=-math.inf)] * width)[:width]
         if self.is_over:
             return
         ended = [beam for beam, ended in zip(candidates[:width], ends, strict=False) if ended]
-        self.finished += [beam._replace(score=beam.score / scale) for beam in ended]
+        self.finished += [beam._replace(score=beam.score / length**penalty) for beam in ended]
         self.finished = sorted(self.finished, key=lambda beam: -beam.score)[:width]
         if len(self.finished) == width:
-            self.is_over = self._settings.early_stopping or self.running[0].score / scale <= self.finished[-1].score
+            # A running beam's sum can only fall. "never" allows for the length that would favour it most.
+            best_length = self._new_tokens if self._settings.early_stopping == "never" and penalty > 0 else length
+            is_beaten = self.running[0].score / best_length**penalty <= self.finished[-1].score
+            self.is_over = is_beaten or self._settings.early_stopping is True
 
     def _ends(self, ids: list[int]) -> bool:
         return ids[-1] in self._settings.eos_token_id or bool(self._stops and self._stops.found(self._prompt, ids))
@@ -53,7 +60,7 @@ def beam_search(request: Request) -> Tensor:
     prompts = request.prompts[::width]
     fill = fill_id(settings, len(prompts) * wanted)
     stops = StopStrings(settings, prompts) if settings.stop_strings else None
-    searches = [_Search(settings, stops, prompt) for prompt in range(len(prompts))]
+    searches = [_Search(request, stops, prompt) for prompt in range(len(prompts))]
     ranked = width * max(2, 1 + len(settings.eos_token_id))  # enough to leave `width` going, whichever of them end
 
     with open_rows(request) as rows:
@@ -69,7 +76,7 @@ def beam_search(request: Request) -> Tensor:
                     _Beam(total, [*search.running[place // vocab].ids, place % vocab], parent=place // vocab)
                     for total, place in zip(best[prompt], places[prompt], strict=True)
                 ]
-                search.advance(candidates, is_last_step=count == request.new_tokens)
+                search.advance(candidates)
             if count == request.new_tokens or all(search.is_over for search in searches):
                 break
             moves = [

@@ -18,11 +18,24 @@ class StopStrings:
         self._stops = {form for stop in settings.stop_strings for form in _spellings(stop, settings.tokenizer)}
         self._prompts = [[id_ for id_ in row if id_ >= 0] for row in prompts.tolist()]
         self._prompt_ends = [len(self._decode(prompt)) for prompt in self._prompts]
+        self._spaced_stops = {_space_quotes(stop) for stop in self._stops}
+        self._tail = 2 * max(len(stop.encode(errors="replace")) for stop in self._stops) + 8  # a token may be one byte
 
     def found(self, row: int, new_ids: Sequence[int]) -> bool:
-        """Whether one ends after this row's prompt. Spacing depends on earlier quotes, so all the text is decoded."""
+        """Whether one ends after this row's prompt. Ask after each token.
+
+        The last few tokens decide, but for the spaces around a quote, which depend on whether an earlier one is open.
+        So the whole text is decoded only to confirm a match.
+        """
+        tail = _space_quotes(self._decode([*self._prompts[row][-self._tail :], *new_ids[-self._tail :]][-self._tail :]))
+        if not any(stop in tail for stop in self._spaced_stops):
+            return False
         text, start = self._decode([*self._prompts[row], *new_ids]), self._prompt_ends[row]
         return any(stop in text[max(start - len(stop) + 1, 0) :] for stop in self._stops)
+
+
+def _space_quotes(text: str) -> str:
+    return re.sub(" ?([\"'_]) ?", r" \1 ", text)
 
 
 def _spellings(stop: str, tokenizer: Any) -> set[str]:

@@ -1,43 +1,46 @@
 """A decode step as a CUDA graph."""
 
+import threading
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpt1.capture import Recorder
+from gpt1_kernels.support import notice
+
+# Starting a capture or timing a kernel waits for the whole GPU, which would break another thread's capture.
+capture_lock = threading.RLock()
 
 
-class Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    output: Tensor  # each replay fills it
-    recorder: Recorder  # its own: a dying graph frees the cuBLAS workspace of every graph on its stream
+class Graphed:
+    """A step from ids to logits. Its first call runs it, which compiles its kernels, and captures it for later calls.
 
-    def replay(self) -> None:
-        self.graph.replay()
+    A step that cannot be captured goes on without a graph. `prepare` gets the first ids, before the step does.
+    """
 
-
-def record(work: Callable[[], Tensor], device: torch.device) -> tuple[Recording, Tensor]:
-    """Run `work` once, which compiles its kernels, then capture it. Also gives that run's result."""
-    recorder = Recorder(device)
-    with recorder.on_stream():
-        result = work()
-    return Recording(*recorder.capture(work), recorder), result
-
-
-class ReplayedStep:
-    """A step from ids to logits, which its first call runs and records, and later calls replay."""
-
-    def __init__(self, step: Callable[[Tensor], Tensor]) -> None:
-        self._step = step
-        self.recording: Recording | None = None
+    def __init__(self, step: Callable[[Tensor], Tensor], prepare: Callable[[Tensor], None] | None = None) -> None:
+        self._step, self._prepare = step, prepare
+        self._recorder: Recorder | None = None  # its own: a dying graph frees the cuBLAS workspace of its stream
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, ids: Tensor) -> Tensor:
-        if self.recording is None:
-            self._ids = ids.clone(memory_format=torch.contiguous_format)
-            self.recording, logits = record(lambda: self._step(self._ids), ids.device)
-            return logits
-        self._ids.copy_(ids)
-        self.recording.replay()
-        return self.recording.output
+        if self._graph is not None:
+            self._ids.copy_(ids)
+            self._graph.replay()
+            return self._logits
+        if self._recorder is not None:
+            return self._step(ids)
+        # A tensor made under `inference_mode` could not be written by a later call outside it.
+        with capture_lock, torch.inference_mode(False), torch.no_grad():
+            self._ids: Tensor = ids.clone(memory_format=torch.contiguous_format)
+            if self._prepare is not None:
+                self._prepare(self._ids)
+            self._recorder = Recorder(ids.device)
+            with self._recorder.on_stream():
+                logits = self._step(self._ids)
+            try:
+                self._graph, self._logits = self._recorder.capture(lambda: self._step(self._ids))
+            except RuntimeError as error:
+                notice(f"decoding runs without a CUDA graph, as its step cannot be captured: {error}")
+        return logits

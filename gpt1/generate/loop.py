@@ -19,8 +19,7 @@ _STEPS_BETWEEN_SYNCS = 32  # on a GPU, how often the host asks whether a row has
 def generate(model: LanguageModel, input_ids: Tensor, attention_mask: Tensor | None = None, **settings: Any) -> Tensor:
     """The prompts, [B, T], with the new tokens after them. A prompt's `num_return_sequences` results are adjacent.
 
-    The settings are the fields of `gpt1.generate.settings.Settings`, and docs/generation.md explains each. Dropout is
-    off, whatever the model's mode.
+    The settings have transformers' names, and docs/generation.md lists them. Dropout is off, whatever the model's mode.
     """
     request = read_request(model, input_ids, attention_mask, Settings.read("generate", settings))
     prompts = repeat_rows(input_ids, request.settings.num_return_sequences)
@@ -50,8 +49,8 @@ def _ending(request: Request) -> Ending | None:
 
 def _steps(request: Request, ending: Ending | None, *, may_overrun: bool) -> Iterator[Tensor]:
     """With `may_overrun`, a GPU may go on for some steps after every row has ended, to spare host syncs."""
-    model, prompts, new_tokens, settings = request
-    chooser = Chooser(settings, len(prompts), prompts.device, model.fused)
+    prompts, new_tokens, settings = request.prompts, request.new_tokens, request.settings
+    chooser = Chooser(settings, len(prompts), prompts.device)
     syncs_anyway = prompts.is_cpu or bool(settings.stop_strings) or (ending is not None and not may_overrun)
     with open_rows(request) as rows:
         for count in range(1, new_tokens + 1):

@@ -21,12 +21,12 @@ class Request(NamedTuple):
 
     model: LanguageModel
     prompts: Tensor  # [rows, T], with no more padding than the longest needs, all of it on the left, and all -1
+    is_padded: bool
     new_tokens: int
     settings: Settings
 
 
 def read_request(model: LanguageModel, ids: Tensor, mask: Tensor | None, settings: Settings) -> Request:
-    _refuse_prompt_tuning(model)
     config = model.config
     mask = read_inputs(ids, None, mask, None, None, None, n_embd=config.n_embd).key_mask
     if ids.ndim != 2 or not ids.numel():
@@ -53,14 +53,7 @@ def read_request(model: LanguageModel, ids: Tensor, mask: Tensor | None, setting
         )
     order = mask.byte().argsort(dim=1, stable=True)[:, -longest:]
     prompts = ids.long().masked_fill(~mask, -1).gather(1, order)
-    return Request(model, repeat_rows(prompts, copies), new_tokens, settings)
-
-
-def _refuse_prompt_tuning(model: LanguageModel) -> None:
-    """PEFT adds its virtual tokens in a method that it puts on the model, and that only transformers' loop calls."""
-    wrapper = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", None)
-    if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
-        raise ValueError("generate would leave out PEFT's virtual tokens; give PEFT model.to_transformers() instead")
+    return Request(model, repeat_rows(prompts, copies), min(lengths) < longest, new_tokens, settings)
 
 
 def repeat_rows(rows: Tensor, copies: int) -> Tensor:
@@ -71,7 +64,7 @@ class Rows:
     """Feeds a decoder. Positions are learned and absolute, so when the window slides, its tokens are read afresh."""
 
     def __init__(self, request: Request, decoder: Decoder) -> None:
-        self.ids = request.prompts
+        self.ids, self._is_padded = request.prompts, request.is_padded
         self._decoder, self._limit = decoder, request.model.config.n_positions
         self._stride = request.settings.window_stride or max(self._limit // 4, 1)
         self._filled = 0  # how many tokens of the longest row are in the cache
@@ -83,23 +76,20 @@ class Rows:
             return self._decoder.step(self.ids[:, -1])
         fits = self.ids.shape[1] <= self._limit
         window = self.ids if fits else self.ids[:, -(self._limit - self._stride + 1) :]
-        self._filled = width = window.shape[1]
-        lengths = (window >= 0).sum(1)
-        # Each row moves to the left edge, and its last token repeats as the padding.
-        source = torch.arange(width, device=window.device) + (width - lengths)[:, None]
-        return self._decoder.prefill(window.gather(1, source.clamp(max=width - 1)), lengths)
+        self._filled = window.shape[1]
+        return self._decoder.prefill(window.clamp(min=0), window >= 0 if self._is_padded else None)
 
     def append(self, tokens: Tensor) -> None:
         self.ids = torch.column_stack([self.ids, tokens])
 
     def reorder(self, rows: Tensor) -> None:
         self.ids = self.ids[rows]
-        self._decoder.reorder(rows, self._filled)
+        self._decoder.cache.reorder(rows, self._filled)
 
 
 @contextmanager
 def open_rows(request: Request) -> Iterator[Rows]:
-    model, prompts, new_tokens, settings = request
+    model, prompts, _, new_tokens, settings = request
     capacity = min(prompts.shape[1] + new_tokens, model.config.n_positions)
     options = {"rows": len(prompts), "capacity": capacity, "steps": new_tokens}
     with open_decoder(model, prompts.device, cuda_graph=settings.cuda_graph, **options) as decoder:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from gpt1.generate.graph import capture_lock
 from gpt1.generate.settings import Settings
-from gpt1_kernels.decode import pick, plain_pick
 
 NO_CHOICE = "the logits of row {row} hold NaN, or rule out every token; check the weights, and fp16 for overflow"
 
@@ -12,10 +12,10 @@ NO_CHOICE = "the logits of row {row} hold NaN, or rule out every token; check th
 class Chooser:
     """Chooses each step's tokens without a host sync. `check` reports the rows that had none to choose."""
 
-    def __init__(self, settings: Settings, rows: int, device: torch.device, fused: bool) -> None:
-        self._settings, self._pick = settings, pick if fused else plain_pick
+    def __init__(self, settings: Settings, rows: int, device: torch.device) -> None:
+        self._settings = settings
         self._generator = None if settings.seed is None else torch.Generator(device).manual_seed(settings.seed)
-        self._failed = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._lowest = torch.zeros(rows, device=device)  # of the chosen scores; a NaN or -inf, once there, stays
 
     def choose(self, logits: Tensor, history: Tensor) -> Tensor:
         settings = self._settings
@@ -24,12 +24,15 @@ class Chooser:
             weights = sampling_weights(scores, settings.temperature, settings.top_k, settings.top_p, settings.min_p)
             # Of exponential clocks that run at these rates, the first to ring is a sample. `torch.multinomial` does
             # the same, but on a GPU it answers NaN with an assertion that leaves the device unusable.
-            scores = weights / torch.empty_like(weights).exponential_(generator=self._generator)
-        return self._pick(scores, self._failed)
+            with capture_lock:  # another thread's capture may hold PyTorch's generator
+                scores = weights / torch.empty_like(weights).exponential_(generator=self._generator)
+        best, ids = scores.max(-1)
+        self._lowest = torch.minimum(self._lowest, best)
+        return ids
 
     def check(self) -> None:
-        if 1 in (failed := self._failed.tolist()):
-            raise ValueError(NO_CHOICE.format(row=failed.index(1)))
+        if False in (chose := (self._lowest > -torch.inf).tolist()):
+            raise ValueError(NO_CHOICE.format(row=chose.index(False)))
 
 
 def sampling_weights(

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gpt1.generate.modules import evaluating, training_modules
-from gpt1.model import LanguageModel, language_model_loss
+import gpt1_kernels
+from gpt1.generate.modules import evaluating, why_call
+from gpt1.model import LanguageModel
+from gpt1_kernels import reference
 from gpt1_kernels.support import check_ids
 
-_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 16_384
+_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 16_384  # the larger only where no logits are built
 
 
 @torch.no_grad()
@@ -19,7 +22,8 @@ def score(model: LanguageModel, pairs: Iterable[Sequence[Any]], *, tokenizer: An
     """log P(continuation | context) for each (context, continuation), summed over the continuation's tokens: [N].
 
     Each part is a sequence of ids, or a text if there is a `tokenizer`. Dropout is off, whatever the model's mode.
-    Only the continuations go through the head, and the fused loss never holds all their logits at once.
+    Only the continuations go through the head, and the fused loss never holds all their logits at once. A model with
+    a hook, or with a `forward` or a head of your own, is called whole instead, and its logits are scored.
     """
     read = [_read_pair(number, pair, tokenizer, model) for number, pair in enumerate(pairs)]
     device = next(model.parameters()).device
@@ -27,15 +31,21 @@ def score(model: LanguageModel, pairs: Iterable[Sequence[Any]], *, tokenizer: An
     # The last token is only predicted, never read.
     inputs = {number: torch.cat(read[number])[:-1] for number in scored}
     totals = torch.zeros(len(read), dtype=torch.float64)
-    with evaluating(training_modules(model)):
-        for batch in _batches(inputs, _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS):
+    needs_logits, ops = why_call(model) is not None, gpt1_kernels if model.fused else reference
+    with evaluating(model):
+        for batch in _batches(inputs, _BATCH_TOKENS if needs_logits or device.type == "cpu" else _GPU_BATCH_TOKENS):
             # No real token sees the padding on its right, so there is no mask.
             ids = pad_sequence([inputs[number] for number in batch], batch_first=True)
             targets = [read[number][1] for number in batch]
             ends = [row * ids.shape[1] + len(inputs[number]) for row, number in enumerate(batch)]
             places = torch.cat([torch.arange(end - len(each), end) for end, each in zip(ends, targets, strict=True)])
-            hidden = model.transformer(ids.to(device)).last_hidden_state.flatten(0, 1)[places.to(device)]
-            losses = language_model_loss(hidden, model.lm_head, torch.cat(targets).to(device), model.fused, "none")
+            labels = torch.cat(targets).to(device)
+            if needs_logits:
+                logits = model(ids.to(device)).logits.flatten(0, 1)[places.to(device)]
+                losses = F.cross_entropy(logits.float(), labels, reduction="none")
+            else:
+                hidden = model.transformer(ids.to(device)).last_hidden_state.flatten(0, 1)[places.to(device)]
+                losses = ops.linear_cross_entropy(hidden, model.lm_head.weight, labels, reduction="none")
             totals.index_add_(0, torch.tensor(batch)[places // ids.shape[1]], -losses.cpu().double())
     return totals.float()
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -49,7 +49,7 @@ class Settings:
     num_return_sequences: int = 1
     num_beams: int = 1
     length_penalty: float = 1.0
-    early_stopping: bool = False
+    early_stopping: bool | Literal["never"] = False
     eos_token_id: Any = None  # an id or several; a list once checked
     pad_token_id: int | None = None
     stop_strings: Any = None  # a string or several; a list once checked
@@ -80,7 +80,8 @@ class Settings:
         for name, (is_valid, limit) in _NUMBERS.items():
             if (value := self._typed(name, Real, "a number")) is not None and not is_valid(value):
                 raise ValueError(f"{name} is {value}; it must be {limit}")
-        self._typed("early_stopping", bool, "True or False")
+        if self.early_stopping != "never":
+            self._typed("early_stopping", bool, 'True, False or "never"')
         self._typed("sliding_window", bool, "True or False")
         self.eos_token_id = [int(id_) for id_ in self._listed("eos_token_id", Integral, "an integer")]
         self.stop_strings = self._listed("stop_strings", str, "a string")

@@ -1,12 +1,13 @@
 """Generation from a post-norm language model, one token at a time.
 
-Where `can_decode(params)`, load a `DecodeWeights` and give it to a `Decoder`, whose `prefill` reads the prompts and
-whose `step` adds a token to each. `pick` chooses that token on the device; `plain_pick` is its reference.
+A decoder's `prefill` reads the prompts into its `Cache`, and its `step` adds a token to each. Where
+`can_use_kernels(params)`, load a `DecodeWeights` and give it to a `KernelDecoder`; on a CPU, use a `CpuDecoder`.
 """
 
-from gpt1_kernels.block.decode.decoder import Decoder
-from gpt1_kernels.block.decode.weights import DecodeWeights, ModelParams, can_decode
-from gpt1_kernels.ops.decode.op import pick
-from gpt1_kernels.ops.decode.reference import pick as plain_pick
+from gpt1_kernels.block.decode.cache import Cache
+from gpt1_kernels.block.decode.cpu import CpuDecoder
+from gpt1_kernels.block.decode.gpu import KernelDecoder
+from gpt1_kernels.block.decode.trial import choose_variant
+from gpt1_kernels.block.decode.weights import DecodeWeights, ModelParams, can_use_kernels
 
-__all__ = ["DecodeWeights", "Decoder", "ModelParams", "can_decode", "pick", "plain_pick"]
+__all__ = ["Cache", "CpuDecoder", "DecodeWeights", "KernelDecoder", "ModelParams", "can_use_kernels", "choose_variant"]

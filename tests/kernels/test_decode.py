@@ -9,21 +9,23 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gpt1
 from gpt1.generate import kernels as kept
 from gpt1.generate.decoders import read_model
+from gpt1.generate.graph import Graphed
 from gpt1_kernels import LoRA
-from gpt1_kernels.decode import Decoder, DecodeWeights, pick, plain_pick
-from gpt1_kernels.ops.decode import reference
+from gpt1_kernels.block.decode import cpu, trial
+from gpt1_kernels.decode import Cache, DecodeWeights, KernelDecoder
 from gpt1_kernels.testing.accuracy import error_floor
 from tests.kernels.support import DEVICE, DTYPES, each_dtype, ids_below, interpreted, normal
-from tests.model.support import VOCAB, tiny_gpt
+from tests.model.support import VOCAB, scramble, tiny_gpt
 
 pytest.importorskip("triton")
 
-from gpt1_kernels.block.decode import step, trial
-from gpt1_kernels.ops.decode import attention, linear, tokens
+from gpt1_kernels.ops.decode import attention, embedding, linear
+from gpt1_kernels.runtime import tuning
 
 FP32, FP16, BF16 = DTYPES
 
@@ -58,24 +60,42 @@ def doubled(inputs):
     return {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
 
 
+def attend(qkv, keys, values, lengths, splits):
+    return attention.attend(*qkv.chunk(3, 1), keys, values, lengths=lengths, splits=splits, overlap=False)
+
+
+def attend_and_merge(inputs, splits):
+    """The matmul that follows merges the splits."""
+    qkv = inputs["qkv"]
+    identity = torch.eye(qkv.shape[1] // 3, device=DEVICE, dtype=qkv.dtype)
+    return linear.linear(attend(**inputs, splits=splits), identity, out_dtype=qkv.dtype)[0]
+
+
+def by_the_cache(qkv, keys, values, lengths):
+    """`Cache.attend`'s output, keys and values. It needs unfilled slots to be finite."""
+    rows, heads, capacity, _ = keys.shape
+    cache = Cache(rows, capacity, DEVICE)
+    cache.layers[0] = keys.nan_to_num(), values.nan_to_num()
+    cache.advance(capacity - 1, torch.arange(capacity - 1, device=DEVICE) < lengths[:, None] - 1)
+    cache.advance(1)
+    return cache.attend(0, *qkv.view(rows, 1, 3, heads, -1).unbind(2)).flatten(1), *cache.layers[0]
+
+
 @pytest.mark.parametrize(
-    ("head_dim", "splits", "dtype"), with_dtypes((64, 1, BF16), (24, 3, FP32), (128, 2, FP16)), ids=str
+    ("head_dim", "splits", "dtype"), with_dtypes((64, 1, BF16), (24, 3, FP16), (128, 2, FP32)), ids=str
 )
 def test_attention_appends_and_attends(head_dim, splits, dtype):
     inputs = cache_inputs([1, 65, 200], 200, 2, head_dim, dtype)
-    plain = copy.deepcopy(inputs)
-    exact, eager = reference.attend(**doubled(copy.deepcopy(inputs))), reference.attend(**plain)
-    found = attention.merge(attention.attend(**inputs, splits=splits), dtype)
-    assert found.dtype == dtype
-    assert_accurate(found, eager, exact)
-    torch.testing.assert_close(inputs, plain, rtol=0, atol=0, equal_nan=True)
+    (eager, *stored), exact = by_the_cache(**inputs), by_the_cache(**doubled(inputs))[0]
+    assert_accurate(attend_and_merge(inputs, splits), eager, exact)
+    assert all(map(torch.equal, (inputs["keys"].nan_to_num(), inputs["values"].nan_to_num()), stored))
 
 
 def test_attention_with_scores_that_would_overflow():
     inputs = cache_inputs([100], 100, 1, 16, torch.float32)
     inputs["qkv"][:, :16] *= 300
-    exact, eager = reference.attend(**doubled(copy.deepcopy(inputs))), reference.attend(**copy.deepcopy(inputs))
-    assert_accurate(attention.merge(attention.attend(**inputs, splits=4), torch.float32), eager, exact)
+    eager, exact = by_the_cache(**inputs)[0], by_the_cache(**doubled(inputs))[0]
+    assert_accurate(attend_and_merge(inputs, splits=4), eager, exact)
 
 
 @interpreted
@@ -91,7 +111,7 @@ def test_attention_reads_each_filled_slot_once_and_no_other(splits):
         touch(region, addresses, program, writing)
 
     with mock.patch.object(Region, "touch", counted):
-        attention.attend(**inputs, splits=splits)
+        attend(**inputs, splits=splits)
     reads = np.concatenate(reads)
     assert len(reads) == len(np.unique(reads)) == 2 * (0 + 69 + 129) * 2 * 16
 
@@ -117,22 +137,16 @@ def test_linear(inputs, outputs, parts, dtype, gpu_tiles):
         options |= {name: value for name, value in optional.items() if name in parts}
         return function(x, weight, gelu=next((form for form in ("tanh", "none") if form in parts), None), **options)
 
-    found, normed = call(linear.linear, **given, out_dtype=dtype)
-    assert_accurate(found, call(reference.linear, **given), call(reference.linear, **doubled(given)))
-    if "norm" in parts:
-        eager, exact = (
-            torch.nn.functional.layer_norm(each["x"], [inputs], each["gain"], each["shift"])
-            for each in (given, doubled(given))
-        )
-        assert_accurate(normed, eager, exact)
+    def on_pytorch(x, weight, bias=None, **options):
+        return cpu.project(x, lambda x: F.linear(x, weight, bias), eps=1e-5, **options)
 
-
-@pytest.mark.parametrize(("splits", "dtype"), with_dtypes((4, FP32)), ids=str)
-def test_linear_merges_attentions_splits(splits, dtype, gpu_tiles):
-    inputs, weight = cache_inputs([3, 150], 150, 3, 24, dtype), normal(10, 72).to(dtype)
-    exact = reference.linear(reference.attend(**doubled(copy.deepcopy(inputs))), weight.double())
-    eager = reference.linear(reference.attend(**copy.deepcopy(inputs)), weight)
-    assert_accurate(linear.linear(attention.attend(**inputs, splits=splits), weight).out, eager, exact)
+    results = (
+        call(linear.linear, **given, out_dtype=dtype),
+        call(on_pytorch, **given),
+        call(on_pytorch, **doubled(given)),
+    )
+    for found, eager, exact in zip(*results, strict=True):
+        assert_accurate(found, eager, exact)
 
 
 @each_dtype
@@ -140,44 +154,34 @@ def test_the_embedding_counts_the_token_and_reads_no_bad_address(dtype):
     tables = {"tokens": normal(9, 40).to(dtype), "positions": normal(5, 40).to(dtype)}
     ids = torch.tensor([0, 8, 9, -1, 3], device=DEVICE)
     lengths = torch.tensor([0, 4, 1, 1, 5], dtype=torch.int32, device=DEVICE)
-    expected = reference.embed(ids=ids[:2], lengths=lengths[:2].clone(), **tables)
-    found = tokens.embed(ids=ids, lengths=lengths, **tables)
+    expected = tables["tokens"][ids[:2]].float() + tables["positions"][lengths[:2]].float()
+    found = embedding.embed(ids=ids, lengths=lengths, **tables)
     assert torch.equal(found[:2], expected) and found[2:].isnan().all() and lengths.tolist() == [1, 5, 2, 2, 6]
-
-
-@pytest.mark.parametrize(("vocab", "dtype"), with_dtypes((1, FP16), (61, BF16), (40_478, FP32)), ids=str)
-def test_pick_takes_the_first_of_the_best_and_marks_rows_with_none(vocab, dtype):
-    scores = -normal(7, 2 * vocab).abs().to(dtype)[:, ::2]
-    scores[1, [vocab // 3, vocab // 3 + min(8192, vocab // 2), -1]] = 1
-    scores[2, -1], scores[3], scores[4, 0], scores[5, -1] = torch.inf, -torch.inf, torch.nan, torch.nan
-    scores[4, 1:] = torch.inf
-    for choose in (pick, plain_pick):
-        failed = torch.tensor([0, 0, 0, 0, 0, 0, 1], dtype=torch.int32, device=DEVICE)
-        ids = choose(scores, failed)
-        assert failed.tolist() == [0, 0, 0, 1, 1, 1, 1] and ids.min() >= 0 and ids.max() < vocab
-        assert torch.equal(ids[[0, 1, 2, 6]], scores[[0, 1, 2, 6]].argmax(-1))
 
 
 def decoder_for(model, rows, dtype, capacity=24):
     params = read_model(model, model.lm_head.weight.device)
     weights = DecodeWeights(params, dtype)
     weights.load(params)
-    return Decoder(weights, rows, capacity)
+    return KernelDecoder(weights, rows=rows, capacity=capacity)
 
 
 @pytest.mark.parametrize(
-    ("way", "afn", "autocast", "dtype"),
-    with_dtypes(("on_few_row_kernels", "gelu", False, BF16), ("on_cublas", "gelu_exact", True, FP16)),
+    ("variant", "afn", "autocast", "dtype"),
+    with_dtypes(("few_rows", "gelu", False, BF16), ("cublas", "gelu_exact", True, FP16)),
     ids=str,
 )
 @torch.no_grad()
-def test_prefill_and_steps_give_the_whole_models_logits(way, afn, autocast, dtype):
+def test_prefill_and_steps_give_the_whole_models_logits(variant, afn, autocast, dtype, monkeypatch):
     stored = FP32 if autocast else dtype
     model = tiny_gpt(fused=False, n_positions=70, afn=afn).to(DEVICE, stored).eval()
     ids, lengths, rows = ids_below(VOCAB, 2, 67), torch.tensor([65, 2], device=DEVICE), torch.arange(2, device=DEVICE)
     decoder = decoder_for(model, 2, dtype, capacity=67)
-    decoder.way, decoder.state = getattr(step, way), decoder.state._replace(splits=2)
-    found = [decoder.prefill(ids[:, :65], lengths), *(decoder.step(ids[rows, lengths + i]) for i in range(2))]
+    decoder.variant = variant
+    monkeypatch.setattr(attention, "split_count", lambda keys: 2)
+    prompts = torch.stack([ids[0, :65], ids[1, :65].roll(63)])
+    real = torch.arange(65, device=DEVICE) >= 65 - lengths[:, None]
+    found = [decoder.prefill(prompts, real), *(decoder.step(ids[rows, lengths + i]) for i in range(2))]
 
     places = rows, lengths + torch.arange(-1, 2, device=DEVICE)[:, None]
     with torch.autocast(DEVICE.type, dtype, enabled=stored != dtype):
@@ -278,27 +282,32 @@ def test_two_streams_at_once_do_not_share_a_cache(model):
 
 def test_only_so_many_caches_are_kept(model, monkeypatch):
     monkeypatch.setattr(kept, "_CACHE_TOKENS", 24 * 6)
-    buffers = kept._Buffers(decoder_for(model, 1, torch.float32).state.weights)
-    first = buffers.decoder(1, 5, cuda_graph=True)
+    buffers = kept._Buffers(DecodeWeights(read_model(model, model.lm_head.weight.device), FP32))
+    first = buffers.decoder(1, 5, graphed=False)
     for rows, capacity, held in [(2, 5, [1, 2]), (1, 24, [2, 1]), (4, 5, [1, 4]), (40, 5, [40]), (40, 9, [40])]:
-        decoder = buffers.decoder(rows, capacity, cuda_graph=True)
-        assert list(buffers.decoders) == held and decoder.capacity >= capacity and (decoder is first) == (rows == 1)
-    assert decoder.capacity == 16
+        decoder = buffers.decoder(rows, capacity, graphed=False)
+        assert (
+            list(buffers.decoders) == held and decoder.cache.capacity >= capacity and (decoder is first) == (rows == 1)
+        )
+    assert decoder.cache.capacity == 16
 
 
 def test_what_the_kernels_would_misread_is_refused(model):
     params, decoder = read_model(model, model.lm_head.weight.device), decoder_for(model, 2, torch.float32)
-    (block,), weights = params.blocks, decoder.state.weights
+    (block,), weights = params.blocks, DecodeWeights(params, FP32)
     with pytest.raises(ValueError, match=r"has shape \[1\]; it must be \[32\]"):
         weights.load(params._replace(blocks=[block._replace(ln_1=block.ln_1._replace(bias=normal(1)))]))
-    with pytest.raises(ValueError, match="LoRA adapter"):
-        weights.load(params._replace(blocks=[block._replace(fc=block.fc._replace(lora=LoRA(*normal(2, 1, 1))))]))
+    assert params.is_decodable()
+    for change in ({"lora": LoRA(*normal(2, 1, 1))}, {"bias": None}, {"transposed": True}):
+        assert not params._replace(blocks=[block._replace(attn_proj=block.attn_proj._replace(**change))]).is_decodable()
+    for change in ({"causal": False}, {"activation": "relu"}):
+        assert not params._replace(config=params.config._replace(**change)).is_decodable()
     with pytest.raises(ValueError, match=r"ids has shape \[3\]"):
         decoder.step(ids_below(VOCAB, 3))
-    with pytest.raises(ValueError, match=r"it must be \[2, 1 to 24\]"):
-        decoder.prefill(ids_below(VOCAB, 2, 25), ids_below(1, 2))
+    with pytest.raises(ValueError, match="makes 25 tokens; the cache has room for 24"):
+        decoder.prefill(ids_below(VOCAB, 2, 25))
     with pytest.raises(ValueError, match="capacity 25"):
-        Decoder(weights, 1, 25)
+        KernelDecoder(weights, rows=1, capacity=25)
 
 
 def test_a_model_that_the_kernels_cannot_take_does_without(monkeypatch):
@@ -313,16 +322,42 @@ def test_a_model_that_the_kernels_cannot_take_does_without(monkeypatch):
 
 @pytest.mark.unchecked
 @pytest.mark.parametrize("fault", [None, "wrong", "nan", "raises"])
-def test_a_way_is_timed_only_if_it_agrees_and_the_trial_leaves_no_trace(fault, model, monkeypatch):
-    decoder, ids, notices = decoder_for(model, 1, BF16), ids_below(VOCAB, 1, 4), []
-    decoder.prefill(ids[:, :3], torch.tensor([3], device=DEVICE))
-    filled = decoder.state.cache[..., :3, :].clone()
+def test_a_variant_is_timed_only_if_it_agrees_and_the_trial_leaves_no_trace(fault, model, monkeypatch):
+    decoder, ids, notices, step = decoder_for(model, 1, BF16), ids_below(VOCAB, 1, 4), [], KernelDecoder.step
+    decoder.prefill(ids[:, :3])
+    filled = [each[:, :, :3].clone() for each in decoder.cache.layers[0]]
+
+    def faulty(decoder, ids):
+        logits = step(decoder, ids)
+        return logits if decoder.variant == "cublas" else logits * {None: 1, "wrong": 1.2, "nan": torch.nan}[fault]
+
+    monkeypatch.setattr(KernelDecoder, "step", faulty)
     monkeypatch.setattr(trial, "notice", notices.append)
+    monkeypatch.setattr(trial, "TRIAL_FROM", 0)
+    monkeypatch.setattr(tuning, "choose", lambda name, _, candidates, prepare: candidates[prepare() is not None])
+    trial.choose_variant(decoder, ids[:, 3], graphed=lambda step: step)
+    assert (decoder.variant == "cublas") == (fault is not None) == bool(notices)
+    assert decoder.cache.lengths.tolist() == [3]
+    assert all(map(torch.equal, (each[:, :, :3] for each in decoder.cache.layers[0]), filled))
 
-    def challenger(state, ids):
-        factor = {None: 1, "wrong": 1.2, "nan": torch.nan}[fault]
-        return step.on_few_row_kernels(state, ids) * factor
 
-    launch = trial._trial(decoder.state, ids[:, 3], lambda work: (int, work()), "it", (step.on_cublas, challenger))
-    assert (launch is None) == (fault is not None) == bool(notices)
-    assert decoder.state.lengths.tolist() == [3] and torch.equal(decoder.state.cache[..., :3, :], filled)
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("sizes", "steps"),
+    [
+        pytest.param({"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": VOCAB}, 4, id="small"),
+        pytest.param({}, 200, id="the paper's", marks=pytest.mark.large),
+    ],
+)
+def test_overlapped_launches_give_the_same_logits_to_the_bit(sizes, steps):
+    """In a graph, where the launches are closest together. Both sum in the same order, so any difference is a race."""
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("launches overlap from Hopper on")
+    model = scramble(gpt1.GPT(gpt1.Config(**sizes))).cuda()
+    ids, logits = ids_below(VOCAB, 2, 63 + steps), []
+    for variant in ("few_rows", "overlapped"):
+        decoder = decoder_for(model, 2, BF16, capacity=512)
+        decoder.variant, step = variant, Graphed(decoder.step)
+        decoder.prefill(ids[:, :63])
+        logits.append(torch.stack([step(column).clone() for column in ids[:, 63:].unbind(1)]))
+    assert torch.equal(*logits)

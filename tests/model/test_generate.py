@@ -1,13 +1,13 @@
 import copy
-from contextlib import contextmanager, nullcontext
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from gpt1.generate import KVCache, graph, sampling_weights
+from gpt1.generate import KVCache
+from gpt1.generate.sampling import sampling_weights
 from tests.model.support import VOCAB, assert_agrees, padded_batch, tiny_gpt, tokens
 
 
@@ -35,6 +35,25 @@ def test_a_prompt_in_pieces_equals_one_pass(backend, device):
         return {"logits": torch.cat([each(piece, cache=cache).logits for piece in ids.split([5, 1, 2], 1)], 1)}
 
     assert_agrees(measure, model, whole)
+
+
+@torch.no_grad()
+def test_padding_anywhere_in_any_piece_takes_no_position(model):
+    ids, cache = tokens(3, 9), KVCache(3, 9)
+    mask = torch.tensor([[0, 0, 0, 1, 1, 0, 1, 1, 1], [1, 0, 1, 0, 0, 0, 1, 0, 1], [1] * 9]).bool()
+    pieces = zip(ids.split([3, 1, 4, 1], 1), [*mask[:, :8].split([3, 1, 4], 1), None], strict=True)
+    logits = torch.cat([model(*piece, cache=cache).logits for piece in pieces], 1)
+    for row, real, found in zip(ids, mask, logits, strict=True):
+        assert_close(found[real], model(row[real][None]).logits[0])
+
+
+def test_a_cache_serves_calls_in_any_grad_mode(model):
+    ids = tokens(2, 6)
+    with torch.inference_mode():
+        model(ids[:, :4], cache=(cache := KVCache(2, 6)))
+    logits = model(ids[:, 4:], cache=cache).logits
+    logits.sum().backward()
+    assert_close(logits, model(ids).logits[:, 4:])
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -70,6 +89,31 @@ def test_dropout_is_off_and_each_mode_is_kept():
     found = model.generate(ids)
     assert [module.training for module in model.modules()] == modes
     assert torch.equal(found, model.eval().generate(ids))
+
+
+@pytest.mark.parametrize("method", ["generate", "score"])
+def test_dropout_stays_off_for_a_thread_that_outlasts_another(method):
+    model, ids = tiny_gpt(resid_pdrop=0.5), tokens(4, 4)
+
+    def call():
+        return model.generate(ids, max_new_tokens=1) if method == "generate" else model.score([(ids[0], ids[1])])
+
+    def start_the_other(*_):
+        """The second call begins inside the first, and goes on only once that has ended."""
+        if threading.current_thread() is threading.main_thread():
+            second.append(pool.submit(call))
+            assert has_begun.wait(60)
+        else:
+            has_begun.set()
+            assert first_has_ended.wait(60)
+
+    expected, second, has_begun, first_has_ended = call(), [], threading.Event(), threading.Event()
+    model.transformer.drop.register_forward_hook(start_the_other)
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(call(), expected)
+        first_has_ended.set()
+        assert_close(second[0].result(), expected)
+    assert all(module.training for module in model.modules())
 
 
 @pytest.mark.parametrize("autocast", [True, False])
@@ -212,64 +256,34 @@ def test_a_refused_call_leaves_the_cache_as_it_was(inputs, message, model):
     assert_close(model(ids[:, 4:], cache=cache).logits, model(ids).logits[:, 4:])
 
 
-class Tape(TorchDispatchMode):
-    """A CUDA graph's rules on a CPU: a capture changes no tensor and reads none; a replay runs the ops, not Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.ops, self.overwritten = [], []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
-        if op._schema.is_mutable:
-            self.overwritten.append((args[0], args[0].clone()))
-        out = op(*args, **kwargs or {})
-        self.ops.append((op, args, kwargs or {}, out))
-        return out
-
-    @contextmanager
-    def capture(self, **_):
-        with self:
-            yield
-        for tensor, before in reversed(self.overwritten):
-            tensor.copy_(before)
-
-    @torch.no_grad()
-    def replay(self):
-        for op, args, kwargs, out in self.ops:
-            for old, new in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs)), strict=True):
-                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():  # a view needs no copy
-                    old.copy_(new)
-
-
-class TapeRecorder:
-    on_stream = nullcontext
-
-    def __init__(self, device):
-        pass
-
-    def capture(self, work):
-        with (tape := Tape()).capture():
-            return tape, work()
-
-
-@torch.no_grad()
-def test_a_recorded_decode_step_replays(model, monkeypatch):
-    monkeypatch.setattr(graph, "Recorder", TapeRecorder)
-    batch, more, calls = padded_batch(), tokens(3, 5), []
-    plain, recorded = KVCache(3, 13), KVCache(3, 13)
-    for cache in (plain, recorded):
-        model(batch["input_ids"], batch["attention_mask"], cache=cache)
-    step = graph.ReplayedStep(lambda ids: calls.append(1) or model(ids, cache=recorded, logits_to_keep=1).logits)
-    for ids in more.split(1, 1):
-        assert_close(step(ids), model(ids, cache=plain).logits)
-    assert len(calls) == 2
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "seed": 0}])
 def test_a_cuda_graph_gives_the_same_tokens(settings, model, backend):
     batch = padded_batch("cuda")
-    request = {"attention_mask": batch["attention_mask"], "max_new_tokens": 16} | settings
+    request = {"attention_mask": batch["attention_mask"], "max_new_tokens": 9} | settings
     graphed = model.cuda().generate(batch["input_ids"], **request)
     assert torch.equal(graphed, model.generate(batch["input_ids"], cuda_graph=False, **request))
+
+
+class ReadsAValue(torch.nn.Module):
+    def forward(self, x):
+        return x if x.isfinite().all().item() else x.nan_to_num()
+
+
+@pytest.mark.gpu
+def test_a_step_that_cannot_be_captured_goes_on_without_a_graph(model, notices):
+    """The window is filled to its last slot, so the failed capture must not have counted as a token."""
+    ids, settings = tokens(1, 20, device="cuda"), {"max_new_tokens": 8, "sliding_window": True}
+    expected = model.cuda().generate(ids, **settings)
+    model.transformer.drop = ReadsAValue()
+    assert torch.equal(model.generate(ids, **settings), expected)
+    assert sum("without a CUDA graph" in notice for notice in notices()) == 1
+
+
+@pytest.mark.gpu
+def test_two_threads_get_their_own_tokens(model, backend, notices):
+    prompts = tokens(4, 1, 3, device="cuda")
+    expected = [model.cuda().generate(ids, max_new_tokens=8, cuda_graph=False) for ids in prompts]
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda ids: model.generate(ids, max_new_tokens=8, do_sample=True, top_k=1), prompts))
+    assert all(map(torch.equal, found, expected)) and not any("CUDA graph" in notice for notice in notices())

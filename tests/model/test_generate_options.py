@@ -1,7 +1,9 @@
 """The options, against transformers' own loop where it has them."""
 
 import copy
+import random
 import warnings
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -9,9 +11,8 @@ import torch
 from torch.testing import assert_close
 
 import gpt1
-from gpt1.generate import sampling_weights
 from gpt1.generate.ending import StopStrings
-from gpt1.generate.sampling import Chooser
+from gpt1.generate.sampling import Chooser, sampling_weights
 from gpt1.generate.settings import Settings
 from tests.model.support import VOCAB, gpt_like, tiny_gpt, tiny_stock, tokens
 
@@ -53,6 +54,7 @@ def common_tokens(model, ids, count):
         {"num_beams": 3, "eos_token_id": 4, "num_return_sequences": 2, "early_stopping": True},
         {"num_beams": 3, "eos_token_id": 2, "length_penalty": 2.0},
         {"num_beams": 3, "eos_token_id": 2, "length_penalty": -1.0},
+        {"num_beams": 3, "eos_token_id": 4, "length_penalty": -1.0, "early_stopping": "never"},
     ],
     ids=str,
 )
@@ -65,6 +67,18 @@ def test_equals_transformers(settings, fused):
     found = model.generate(ids, **settings)
     assert found.tolist() == stock.generate(ids, attention_mask=torch.ones_like(ids), **settings).tolist()
     assert not torch.equal(found, model.generate(ids, max_new_tokens=14))
+
+
+def test_never_stopping_early_finds_transformers_longer_beams():
+    stock, ids = tiny_stock().eval(), tokens(8, 4)
+    model = gpt_like(stock)
+    settings = {"num_beams": 2, "length_penalty": 2.0, "eos_token_id": common_tokens(model, ids, 6), "pad_token_id": 7}
+    settings |= {"max_new_tokens": 14}
+    found = model.generate(ids, early_stopping="never", **settings).tolist()
+    assert (
+        found == stock.generate(ids, attention_mask=torch.ones_like(ids), early_stopping="never", **settings).tolist()
+    )
+    assert found != model.generate(ids, **settings).tolist()
 
 
 @both_decoders
@@ -97,7 +111,7 @@ def test_min_p_equals_transformers(top_p, min_p):
 
 def test_a_seed_draws_what_multinomial_does():
     logits, generator = torch.randn(50, VOCAB), torch.Generator().manual_seed(5)
-    chooser = Chooser(Settings(do_sample=True, seed=5), 50, logits.device, fused=True)
+    chooser = Chooser(Settings(do_sample=True, seed=5), 50, logits.device)
     for _ in range(2):
         assert torch.equal(chooser.choose(logits, None), logits.softmax(-1).multinomial(1, generator=generator)[:, 0])
 
@@ -154,6 +168,29 @@ def test_a_stop_string_is_found_as_the_tokenizer_spells_it(stop):
     prompt = tokenizer.encode("so")
     stops = StopStrings(Settings(stop_strings=stop, tokenizer=tokenizer), torch.tensor([prompt]))
     assert stops.found(0, tokenizer.encode(f"cat {stop} sat")) and not stops.found(0, tokenizer.encode("other cat"))
+
+
+def test_the_search_for_a_stop_string_takes_linear_time(tokenizer):
+    """One quote stays open throughout, and the stop string is nearly there in every sentence."""
+    ids, counted = tokenizer.encode('"' + "the cat lay by the door, and " * 150), mock.Mock(wraps=tokenizer)
+    stops = StopStrings(Settings(stop_strings=["he ca t", '"dog'], tokenizer=counted), torch.tensor([ids[:1]]))
+    assert not any(stops.found(0, ids[1:end]) for end in range(2, len(ids)))
+    assert sum(len(call.args[0]) for call in counted.decode.call_args_list) < 40 * len(ids)
+
+
+def test_a_stop_string_is_found_where_the_whole_text_first_has_it():
+    draw, words = random.Random(0), ['"', '"', "'", "_", "\n", ",", "-", "cats", "walkin", "s", "so", "1", "000"]
+    tokenizer = gpt1.Tokenizer.train([" ".join(words)], 145)
+    for _ in range(100):
+        ids = tokenizer.encode("so " + " ".join(draw.choices(words, k=50)))
+        start = draw.randrange(len(text := tokenizer.decode(ids)) // 2, len(text))
+        stop = text[start : start + draw.randint(2, 8)]
+        windowed, whole = (
+            StopStrings(Settings(stop_strings=stop, tokenizer=tokenizer), torch.tensor([ids[:1]])) for _ in "ab"
+        )
+        whole._spaced_stops = {""}  # every tail matches
+        first = [next((n for n in range(2, len(ids)) if each.found(0, ids[1:n])), None) for each in (windowed, whole)]
+        assert first[0] == first[1], (stop, text)
 
 
 def test_a_stop_string_in_the_prompt_ends_nothing(tokenizer):
@@ -232,7 +269,7 @@ def test_banning_every_token_is_an_error(settings):
 def test_each_arrangement_of_a_cpus_matmuls(rows, steps, threads, model, monkeypatch):
     """The vocabulary divides among neither 3 threads nor 4, and the width only among 4."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr("gpt1.generate.cpu_matmuls._STEPS_TO_TRANSPOSE_FOR_ONE_ROW", 5)
+    monkeypatch.setattr("gpt1_kernels.block.decode.cpu._STEPS_TO_TRANSPOSE_FOR_ONE_ROW", 5)
     ids, plain = tokens(rows, 4), copy.deepcopy(model)
     plain.transformer.fused = False
     expected = plain.generate(ids, max_new_tokens=steps)
@@ -283,13 +320,26 @@ def fewer_blocks(model):
 @pytest.mark.parametrize(
     "edit", [hook_on_the_model, hook_on_a_projection, head_with_a_bias, untied_head, subclass, lora, fewer_blocks]
 )
-def test_an_edit_to_the_model_is_honoured(edit, model):
+def test_generate_and_score_honour_an_edit_to_the_model(edit, model):
     ids = expected = tokens(2, 4)
     before = model.generate(ids, max_new_tokens=8)
     edit(model)
     for _ in range(8):
         expected = torch.column_stack([expected, model(expected).logits[:, -1].argmax(-1)])
     assert torch.equal(model.generate(ids, max_new_tokens=8), expected) and not torch.equal(expected, before)
+    own = model(expected).logits[:, 3:-1].log_softmax(-1).gather(2, expected[:, 4:, None]).sum((1, 2))
+    assert_close(model.score([(row[:4], row[4:]) for row in expected]), own)
+
+
+@pytest.mark.parametrize("method", ["generate", "stream", "score"])
+def test_a_tuned_prompt_is_never_left_out(method, model):
+    peft = pytest.importorskip("peft")
+    wrapper = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    given = [([1], [2])] if method == "score" else tokens(1, 3)
+    with pytest.raises(ValueError, match=f"{method} would leave out .* virtual tokens"):
+        getattr(wrapper, method)(given)
+    with wrapper.disable_adapter():
+        assert_close(list(getattr(wrapper, method)(given)), list(getattr(model, method)(given)))
 
 
 def test_the_tokenizer_reads_what_generate_returns(tokenizer):

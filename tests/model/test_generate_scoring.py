@@ -1,6 +1,7 @@
 """`score`, against the log-softmax of the plain forward pass."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import gpt1
+import gpt1_kernels
 from gpt1.generate import scoring
 from tests.model.support import VOCAB, tiny_gpt, tokens
 
@@ -27,7 +29,7 @@ def random_pairs(count):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("batch_tokens", [2048, 50, 1])
 def test_equals_the_log_softmax_in_any_batches(batch_tokens, fused, monkeypatch):
-    monkeypatch.setattr(scoring, "_CPU_BATCH_TOKENS", batch_tokens)
+    monkeypatch.setattr(scoring, "_BATCH_TOKENS", batch_tokens)
     model, pairs = tiny_gpt(fused, resid_pdrop=0.5), [*random_pairs(20), ([1] * 23, [2]), ([1], [])]
     found = model.score(iter(pairs))
     assert model.training and not found.requires_grad
@@ -42,10 +44,9 @@ def test_on_the_kernels(kernels, device):
 
 
 def test_only_the_continuations_reach_the_head():
-    model, rows = tiny_gpt(), []
-    model.lm_head.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-    model.score([([1] * 20, [2, 3]), ([4] * 9, [5])])
-    assert rows == [3]
+    with mock.patch.object(gpt1_kernels, "linear_cross_entropy", wraps=gpt1_kernels.linear_cross_entropy) as loss:
+        tiny_gpt().score([([1] * 20, [2, 3]), ([4] * 9, [5])])
+    assert [len(call.args[0]) for call in loss.call_args_list] == [3]
 
 
 def test_texts_tensors_and_arrays():

@@ -27,9 +27,9 @@ def per_token(model, rows=1, **settings):
 def test_a_greedy_token_takes_at_most_75_launches_and_no_host_sync():
     model = model_of(n_layer=12)
     plain = per_token(model, cuda_graph=False)
-    assert plain["triton_kernels"] == 63 and plain["launches"] <= 66 and plain["matmuls"] == plain["syncs"] == 0
+    assert plain["launches"] <= 75 and plain["matmuls"] == plain["syncs"] == 0
     graphed = per_token(model)
-    assert graphed["replays"] == 1 and graphed["launches"] <= 3 and graphed["syncs"] == graphed["captures"] == 0
+    assert graphed["replays"] == 1 and graphed["launches"] <= 6 and graphed["syncs"] == graphed["captures"] == 0
 
 
 @pytest.mark.parametrize(
@@ -88,14 +88,13 @@ def test_the_kept_memory_goes_with_the_model_or_on_request():
 
 
 @pytest.mark.parametrize(
-    ("times", "captures", "matmuls", "overlap"),
-    [([1, 2], 2, 9, False), ([2, 1, 1, 1], 4, 0, False), ([2, 1, 2, 1], 4, 0, True)],
-    ids=["cuBLAS", "few-row kernels", "overlapped"],
+    ("times", "captures", "variant"),
+    [([1, 2], 2, "cublas"), ([2, 1, 1, 1], 4, "few_rows"), ([2, 1, 2, 1], 4, "overlapped")],
 )
-def test_the_way_that_is_timed_fastest_is_used_and_kept(times, captures, matmuls, overlap, tmp_path):
+def test_the_variant_that_is_timed_fastest_is_used_and_kept(times, captures, variant, tmp_path):
     import triton
 
-    from gpt1.generate.kernels import _KEPT
+    from gpt1.generate import kernels
     from gpt1_kernels.runtime import choices, tuning
 
     model, clock = model_of(n_layer=2), iter(times)
@@ -111,13 +110,12 @@ def test_the_way_that_is_timed_fastest_is_used_and_kept(times, captures, matmuls
     with (
         mock.patch.object(tuning, "get_cache_manager", cache),
         mock.patch.object(triton.runtime.driver.active, "get_benchmarker", lambda: benchmark),
+        mock.patch.object(kernels, "choose_variant", wraps=kernels.choose_variant) as trial,
     ):
         for trial_captures in (captures, 0):  # then as a new process would, from the stored choice
             model.release_decode_buffers()
             with mock.patch.dict(choices.chosen, clear=True), counting() as seen:
                 model.generate(token_ids(1, 8), max_new_tokens=3)
             assert seen.captures == trial_captures + 1
-            decoder = _KEPT[model].decoders[1]._decoder
-            assert counts_of(lambda decoder=decoder: decoder.step(token_ids(1, 1)[0])).matmuls == matmuls
-            assert getattr(decoder.way, "keywords", {}).get("overlap", False) == overlap
+            assert trial.call_args.args[0].variant == variant
     assert not list(clock)

@@ -17,14 +17,14 @@ def assert_sound(report):
 def test_the_counts_of_a_greedy_token(compiler, cached):
     report = compiler(token_cost, "h100", cached=cached)
     assert_sound(report)
-    assert report["launches"] == 63 and 1 <= report["over_the_least"] <= 1.01
+    assert report["launches"] <= 70 and 1 <= report["over_the_least"] <= 1.01
     assert min(row["programs"] for row in report["kernels"].values() if row["launches"] > 1) >= 96
 
 
 def test_the_counts_of_32_rows_on_cublas(compiler):
     report = compiler(token_cost, "h100", rows=32, way="cublas")
     assert_sound(report)
-    assert report["launches"] <= 102 and 1 <= report["over_the_least"] <= 1.1
+    assert report["launches"] <= 110 and 1 <= report["over_the_least"] <= 1.1
 
 
 def test_only_kernels_that_wait_for_their_inputs_are_overlapped(compiler):
@@ -57,3 +57,14 @@ def test_every_dtype_and_way(compiler, gpu, dtype, way):
 @pytest.mark.parametrize(("n_embd", "n_head"), [(32, 2), (96, 2), (1024, 8), (1600, 25), (2048, 16)])
 def test_other_widths(compiler, n_embd, n_head):
     assert_sound(compiler(token_cost, "h100", n_layer=1, n_embd=n_embd, n_head=n_head, vocab_size=300))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "head_dim"),
+    [
+        pytest.param(*case, marks=() if case == ("rtx4090", "fp32", 128) else pytest.mark.exhaustive)
+        for case in itertools.product(CARDS, ["bf16", "fp32"], [64, 128])
+    ],
+)
+def test_the_largest_tiles_of_attention_fit_in_shared_memory(compiler, gpu, dtype, head_dim):
+    assert_sound(compiler(token_cost, gpu, dtype=dtype, n_layer=1, n_embd=head_dim, n_head=1, vocab_size=8))

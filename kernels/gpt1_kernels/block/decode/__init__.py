@@ -1,8 +1,8 @@
 """A post-norm language model, one token at a time.
 
+cache.py     the keys and values so far
 weights.py   the model's parameters, and a copy of them laid out for the kernels
-decoder.py   a key/value cache, and the calls that fill it
-state.py     what a step works on
-step.py      one step in two ways: on the few-row kernels, and on cuBLAS
-trial.py     the choice between them, by timing
+decoder.py   what every decoder shares: a prompt's pass, and the blocks for one token
+gpu.py       that token on the kernels; trial.py chooses among its variants
+cpu.py       that token on a CPU
 """

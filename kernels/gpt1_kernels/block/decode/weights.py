@@ -1,24 +1,21 @@
 """A language model's parameters, and the copy of them that the decode kernels read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpt1_kernels.block.params import BlockConfig, BlockParams, Norm, Projection
-from gpt1_kernels.common.matmul import mm_into
 from gpt1_kernels.ops.attention.op import unsupported_head_dim
 from gpt1_kernels.runtime import backend
-from gpt1_kernels.runtime.checks import check_choice, check_shape
-from gpt1_kernels.runtime.private import copy_in_one_launch
+from gpt1_kernels.runtime.checks import check_shape
 
-_PARTS = ("decode", "attention", "bias_gelu", "layer_norm")
 _HEAD_ALIGNMENT = 64  # cuBLAS's fast kernels need aligned rows of logits
 
 
 class ModelParams(NamedTuple):
-    """Embeddings, post-norm blocks without adapters, and a head. The config's dropout rates are not used."""
+    """Embeddings, post-norm blocks and a head. `is_decodable` says whether a decoder takes such blocks."""
 
     tokens: Tensor  # [V, D]
     positions: Tensor  # [n_positions, D]
@@ -27,13 +24,21 @@ class ModelParams(NamedTuple):
     config: BlockConfig
 
     def tensors(self) -> list[Tensor]:
-        of_blocks = (tensor for block in self.blocks for part in block for tensor in (part.weight, part.bias))
-        return [self.tokens, self.positions, self.head, *of_blocks]
+        parts: list[Any] = [part for block in self.blocks for part in block]
+        return [self.tokens, self.positions, self.head, *(each for part in parts for each in (part.weight, part.bias))]
+
+    def is_decodable(self) -> bool:
+        """Causal blocks with GELU and no dropout; [in, out] weights, each with a bias and no adapter."""
+        config, parts = self.config, [part for block in self.blocks for part in block]
+        if config != BlockConfig(config.n_head, eps=config.eps, approximate=config.approximate):
+            return False
+        bare = (type(p) is Norm or (type(p) is Projection and p.lora is None and not p.transposed) for p in parts)
+        return all(bare) and all(tensor is not None for tensor in self.tensors())
 
 
-def can_decode(params: ModelParams) -> bool:
+def can_use_kernels(params: ModelParams) -> bool:
     """Whether the decode kernels take this model. If only its dtype or size keeps them off, a notice says so."""
-    if not backend.all_use_triton(_PARTS, params.tokens.device):
+    if not backend.all_use_triton(("decode",), params.tokens.device):
         return False
     width = params.tokens.shape[1]
     cause = (
@@ -49,33 +54,30 @@ def can_decode(params: ModelParams) -> bool:
 class DecodeWeights:
     """Buffers at fixed addresses, which a CUDA graph may read for as long as it likes. `load` fills them.
 
-    Matrices are in the compute dtype. They keep the shape [in, out], but lie in memory as [out, in].
+    Projections are in the compute dtype. Their weights keep the shape [in, out], but lie in memory as [out, in].
     """
 
+    @torch.inference_mode(False)  # or a later call outside that mode could not load them
     def __init__(self, like: ModelParams, dtype: torch.dtype) -> None:
-        check_choice("approximate", like.config.approximate, ("tanh", "none"))
         (vocab, width), device = like.head.shape, like.head.device
         if width % like.config.n_head:
             raise ValueError(f"the width is {width}; it must be a multiple of the {like.config.n_head} heads")
 
-        def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.empty(shape, dtype=dtype, device=device)
-
-        def projection(inputs: int, outputs: int, bias_dtype: torch.dtype = torch.float32) -> Projection:
-            return Projection(empty(outputs, inputs, dtype=dtype).t(), empty(outputs, dtype=bias_dtype))
+        def zeros(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
 
         def block(inner: int) -> BlockParams:
-            attention = projection(width, 3 * width, bias_dtype=dtype), projection(width, width)
-            mlp = projection(width, inner), projection(inner, width)
-            return BlockParams(*attention, Norm(empty(width), empty(width)), *mlp, Norm(empty(width), empty(width)))
+            sizes = (width, 3 * width), (width, width), (width, inner), (inner, width)
+            qkv, attn_proj, fc, mlp_proj = (Projection(zeros(out, inputs).t(), zeros(out)) for inputs, out in sizes)
+            ln_1, ln_2 = (Norm(*zeros(2, width, dtype=torch.float32)) for _ in range(2))
+            return BlockParams(qkv, attn_proj, ln_1, fc, mlp_proj, ln_2)
 
         self.dtype, self._layout = dtype, _layout(like)
-        self._padded_head = empty(vocab + -vocab % _HEAD_ALIGNMENT, width, dtype=dtype).zero_()
-        head = self._padded_head[:vocab]
-        shared = like.tokens is like.head and like.tokens.dtype == dtype
+        self.padded_head = zeros(vocab + -vocab % _HEAD_ALIGNMENT, width)
+        head, shared = self.padded_head[:vocab], like.tokens is like.head and like.tokens.dtype == dtype
         self.params = ModelParams(
-            tokens=head if shared else empty(len(like.tokens), width, dtype=like.tokens.dtype),
-            positions=empty(len(like.positions), width, dtype=like.positions.dtype),
+            tokens=head if shared else zeros(len(like.tokens), width, dtype=like.tokens.dtype),
+            positions=zeros(len(like.positions), width, dtype=like.positions.dtype),
             blocks=[block(inner=each.fc.weight.shape[-1]) for each in like.blocks],
             head=head,
             config=like.config,
@@ -86,24 +88,9 @@ class DecodeWeights:
 
     @torch.no_grad()
     def load(self, params: ModelParams) -> None:
-        if any(getattr(part, "lora", None) is not None for block in params.blocks for part in block):
-            raise ValueError("a projection has a LoRA adapter; the decode kernels take none, so merge it first")
-        pairs = list(zip(self.params.tensors(), params.tensors(), strict=True))
-        for copy, source in pairs:
+        for copy, source in dict(zip(self.params.tensors(), params.tensors(), strict=True)).items():  # a tied one once
             check_shape("a parameter", source, copy.shape)
-        if self.params.tokens is self.params.head:
-            del pairs[0]
-        # One launch serves a list only if its dtypes and strides agree, as those of the many small vectors do.
-        groups: dict[tuple[object, ...], list[tuple[Tensor, Tensor]]] = {}
-        for copy, source in pairs:
-            groups.setdefault((copy.dtype, source.dtype, copy.is_contiguous()), []).append((copy, source))
-        for group in groups.values():
-            copy_in_one_launch([copy for copy, _ in group], [source for _, source in group])
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, D] -> [rows, V] in fp32, by cuBLAS."""
-        padded = hidden.new_empty(len(hidden), len(self._padded_head), dtype=torch.float32)
-        return mm_into(padded, hidden, self._padded_head.t())[:, : len(self.params.head)]
+            copy.copy_(source)
 
 
 def _layout(params: ModelParams) -> tuple[object, ...]:

@@ -12,25 +12,29 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt1_kernels.common.constants import LOG2_E
-from gpt1_kernels.common.rows import columns, piece_width
+from gpt1_kernels.common.rows import columns
 from gpt1_kernels.ops.attention.tiles import padded
 from gpt1_kernels.ops.decode.overlap import await_inputs, launch_options
 from gpt1_kernels.runtime import devices
 from gpt1_kernels.runtime.launch import kernel
 
-BLOCK_N = tl.constexpr(64)
+TILE_KEYS = 64
+_TILE_BYTES = 16_384  # two stages of keys and of values wait in shared memory, of which an RTX card has 99 KB
 MAX_SPLITS = 8  # every program of the matmul that follows reads them all
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a split with no keys never computes inf - inf
 
 
 def _candidates(a: Any) -> dict[str, Any]:
-    return {"other": [{"num_warps": 4 if a.HEAD_DIM <= 64 else 8, **launch_options(a.OVERLAP)}]}
+    block = min(TILE_KEYS, _TILE_BYTES // (triton.next_power_of_2(a.HEAD_DIM) * a.keys.dtype.itemsize))
+    return {"other": [{"BLOCK_N": block, "num_warps": 4 if a.HEAD_DIM <= 64 else 8, **launch_options(a.OVERLAP)}]}
 
 
 @kernel(grid=lambda a: (a.rows * a.HEADS, a.SPLITS), candidates=_candidates)
 @triton.jit(do_not_specialize=["rows", "capacity"])
 def decode_attention_kernel(
-    qkv: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     lengths: tl.tensor,
@@ -38,11 +42,13 @@ def decode_attention_kernel(
     lse: tl.tensor,
     rows: tl.tensor,
     capacity: tl.tensor,
+    ROW_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     SM_SCALE: tl.constexpr,
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """A program takes every SPLITS-th tile of one head's cached keys. Split 0 also takes the new key, and appends it.
 
@@ -56,9 +62,9 @@ def decode_attention_kernel(
     await_inputs(OVERLAP)
 
     cached = tl.minimum(tl.load(lengths + row), capacity) - 1
-    new = qkv + row * (3 * WIDTH) + h * HEAD_DIM + dim
-    q = tl.load(new, in_head, other=0.0).to(tl.float32) * (LOG2_E * SM_SCALE)
-    new_k, new_v = tl.load(new + WIDTH, in_head, other=0.0), tl.load(new + 2 * WIDTH, in_head, other=0.0)
+    new = row * ROW_STRIDE + h * HEAD_DIM + dim
+    query = tl.load(q + new, in_head, other=0.0).to(tl.float32) * (LOG2_E * SM_SCALE)
+    new_k, new_v = tl.load(k + new, in_head, other=0.0), tl.load(v + new, in_head, other=0.0)
     first = head * capacity * HEAD_DIM + dim
 
     # Each of a tile's BLOCK_N places keeps an online softmax of its own, so the warps meet once, after the loop.
@@ -69,14 +75,14 @@ def decode_attention_kernel(
     for start in tl.range(split * BLOCK_N, cached, SPLITS * BLOCK_N, num_stages=3):
         slot = start + tl.arange(0, BLOCK_N)[:, None]
         filled = slot < cached
-        k = tl.load(keys + first + slot * HEAD_DIM, filled & in_head, other=0.0).to(tl.float32)
-        v = tl.load(values + first + slot * HEAD_DIM, filled & in_head, other=0.0).to(tl.float32)
-        scores = tl.where(filled, tl.sum(q * k, 1, keep_dims=True), -float("inf"))
+        tile_k = tl.load(keys + first + slot * HEAD_DIM, filled & in_head, other=0.0).to(tl.float32)
+        tile_v = tl.load(values + first + slot * HEAD_DIM, filled & in_head, other=0.0).to(tl.float32)
+        scores = tl.where(filled, tl.sum(query * tile_k, 1, keep_dims=True), -float("inf"))
         new_max = tl.maximum(place_max, scores)
         weights, decay = tl.exp2(scores - new_max), tl.exp2(place_max - new_max)
-        acc, place_sum, place_max = acc * decay + weights * v, place_sum * decay + weights, new_max
+        acc, place_sum, place_max = acc * decay + weights * tile_v, place_sum * decay + weights, new_max
 
-    new_score = tl.where(split == 0, tl.sum(q * new_k.to(tl.float32)), NO_SCORE)
+    new_score = tl.where(split == 0, tl.sum(query * new_k.to(tl.float32)), NO_SCORE)
     row_max = tl.maximum(tl.max(place_max), new_score)
     new_weight, decay = tl.where(split == 0, tl.exp2(new_score - row_max), 0.0), tl.exp2(place_max - row_max)
     row_sum = tl.sum(place_sum * decay) + new_weight
@@ -122,25 +128,6 @@ def load_merged(
     return pieces
 
 
-@kernel(grid=lambda a: (a.rows,), candidates=lambda a: {"other": [{"num_warps": max(4, a.PIECE // 256)}]})
-@triton.jit(do_not_specialize=["rows"])
-def decode_merge_kernel(
-    split_out: tl.tensor,
-    lse: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    PIECE: tl.constexpr,
-    HEADS: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> None:
-    """A program merges one row, for a matmul that cannot do so itself."""
-    row = tl.program_id(0) + tl.zeros((1, 1), tl.int64)
-    pieces = load_merged(split_out, lse, row, WIDTH, PIECE, HEADS, SPLITS)
-    for i in tl.static_range(len(pieces)):
-        tl.store(out + row * WIDTH + columns(i, PIECE), pieces[i], columns(i, PIECE) < WIDTH)
-
-
 class Attended(NamedTuple):
     """With one split there is nothing to merge: `lse` is None, and `out` is in the cache's dtype."""
 
@@ -151,19 +138,21 @@ class Attended(NamedTuple):
 def split_count(keys: Tensor) -> int:
     """Enough splits for two programs on each SM, if the cache has that many tiles."""
     rows, heads, capacity, _ = keys.shape
-    wanted = min(triton.cdiv(capacity, BLOCK_N.value), MAX_SPLITS)
+    wanted = min(triton.cdiv(capacity, TILE_KEYS), MAX_SPLITS)
     return devices.resident_programs(keys, wanted, each=2, strips=rows * heads)
 
 
 def attend(
-    *, qkv: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, splits: int, overlap: bool = False
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, *, lengths: Tensor, splits: int, overlap: bool
 ) -> Attended:
-    """`qkv` is [rows, 3 D], and `keys` and `values` [rows, H, capacity, Dh]. `lengths` counts the new token too."""
+    """`q`, `k` and `v` hold a dense row of D for each of the cache's, a like stride apart. `lengths` counts them."""
     rows, heads, capacity, head_dim = keys.shape
-    out = qkv.new_empty(rows, splits, heads * head_dim, dtype=keys.dtype if splits == 1 else torch.float32)
+    out = q.new_empty(rows, splits, heads * head_dim, dtype=keys.dtype if splits == 1 else torch.float32)
     lse = None if splits == 1 else out.new_empty(rows, splits, heads)
     decode_attention_kernel(
-        qkv=qkv,
+        q=q,
+        k=k,
+        v=v,
         keys=keys,
         values=values,
         lengths=lengths,
@@ -171,6 +160,7 @@ def attend(
         lse=lse,
         rows=rows,
         capacity=capacity,
+        ROW_STRIDE=q.stride(0),
         HEADS=heads,
         HEAD_DIM=head_dim,
         SM_SCALE=head_dim**-0.5,
@@ -178,15 +168,3 @@ def attend(
         OVERLAP=overlap,
     )
     return Attended(out, lse)
-
-
-def merge(attended: Attended, dtype: torch.dtype) -> Tensor:
-    """[rows, D]."""
-    split_out, lse = attended
-    rows, splits, width = split_out.shape
-    if lse is None:
-        return split_out.view(rows, width)
-    out = split_out.new_empty(rows, width, dtype=dtype)
-    sizes = {"WIDTH": width, "PIECE": piece_width(width), "HEADS": lse.shape[2], "SPLITS": splits}
-    decode_merge_kernel(split_out=split_out, lse=lse, out=out, rows=rows, **sizes)
-    return out

@@ -5,7 +5,7 @@ The weight is [out, in]: a program then reads whole rows of it, needs no other p
 still fills the GPU. The input row is small, so each program merges or normalises it for itself, which saves a launch.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -115,11 +115,6 @@ def decode_linear_kernel(
                 tl.store(normed + row * INPUTS + same + column, pieces[i], (column < INPUTS) & (output[:, None] == 0))
 
 
-class Output(NamedTuple):
-    out: Tensor
-    input: Tensor  # after the norm, if there was one: a post-norm block's next residual
-
-
 def linear(
     x: Tensor | Attended,
     weight: Tensor,
@@ -131,10 +126,10 @@ def linear(
     residual: Tensor | None = None,
     out_dtype: torch.dtype = torch.float32,
     overlap: bool = False,
-) -> Output:
+) -> tuple[Tensor, Tensor]:
     """residual + gelu(norm(x) @ weight.T + bias), less the parts that are None. `gelu` is "tanh", or "none" for exact.
 
-    `x` is [rows, in], or attention's splits. All tensors are contiguous.
+    `x` is [rows, in], or attention's splits. All tensors are contiguous. Also gives `norm(x)`, the next residual.
     """
     x, lse = x if isinstance(x, Attended) else (x, None)
     rows, (outputs, inputs) = len(x), weight.shape
@@ -161,4 +156,4 @@ def linear(
         GELU=gelu,
         OVERLAP=overlap,
     )
-    return Output(out, x if normed is None else normed)
+    return out, x if normed is None else normed

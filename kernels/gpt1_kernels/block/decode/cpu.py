@@ -1,4 +1,4 @@
-"""Projections for decoding on a CPU. A token costs one read of the weights, so each is arranged to stream them.
+"""Decoding on a CPU, in fp32. A token costs one read of the weights, so each matmul is arranged to stream them.
 
 One row      MKL runs a matrix-vector product on one thread, at least on AMD's processors. As a batched matmul over
              slabs of the weight it runs on all of them, with no copy. It streams best where the weight's longer axis
@@ -10,21 +10,66 @@ Each matmul flushes the caches, which makes the small ops between them dear. So 
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-Project = Callable[[Tensor], Tensor]  # [rows, in] to a new, contiguous [rows, out]
+from gpt1_kernels.block.decode.decoder import Decoder, run_token
+from gpt1_kernels.block.decode.weights import ModelParams
+from gpt1_kernels.block.params import Norm, Projection
+
+Matmul = Callable[[Tensor], Tensor]  # [rows, in] to a new, contiguous [rows, out]
 
 # A copy costs about as much as it saves in this many steps: estimates, from timings on two threads.
 _STEPS_TO_TRANSPOSE_FOR_ONE_ROW, _STEPS_TO_TRANSPOSE_FOR_MORE = 64, 12
 _TRANSPOSED_AT_ONCE = 128  # rows; a strip stays in the cache, and PyTorch copies it on all threads
 
 
-def projector(weight: Tensor, bias: Tensor | None, *, rows: int, steps: int) -> Project:
+class CpuDecoder(Decoder):
+    """It reads the model's own weights, arranged for a call of `steps` tokens."""
+
+    def __init__(self, params: ModelParams, *, rows: int, capacity: int, steps: int) -> None:
+        super().__init__(params, rows=rows, capacity=capacity)
+        arrange = partial(_arrange, rows=rows, steps=steps)
+        self._blocks = [[arrange(p) if isinstance(p, Projection) else p for p in block] for block in params.blocks]
+        self._head = arrange(Projection(params.head.t(), None))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
+    @torch.inference_mode()  # after each matmul has flushed the caches, autograd's bookkeeping is 4% of a step
+    @torch.autocast("cpu", enabled=False)
+    def step(self, ids: Tensor) -> Tensor:
+        rows, config = len(ids), self.params.config
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            return self.cache.attend(layer, *qkv.view(rows, 1, 3, config.n_head, -1).unbind(2)).reshape(rows, -1)
+
+        x = self.params.tokens[ids] + self.params.positions[self.cache.advance(1)[:, 0]]
+        return run_token(x, self._blocks, self._head, config, project=partial(project, eps=config.eps), attend=attend)
+
+
+def project(
+    x: Tensor,
+    matmul: Matmul,
+    *,
+    eps: float,
+    norm: Norm | None = None,
+    gelu: str | None = None,
+    residual: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """residual + gelu(matmul(norm(x))), less the parts that are None; and norm(x)."""
+    x = x if norm is None else torch.layer_norm(x, x.shape[1:], *norm, eps)
+    out = matmul(x) if gelu is None else F.gelu(matmul(x), approximate=gelu)
+    return out if residual is None else out.add_(residual), x
+
+
+def _arrange(projection: Projection, *, rows: int, steps: int) -> Matmul:
     """x @ weight + bias, to be called `steps` times. The weight is [in, out], and may lie in memory as [out, in]."""
-    weight = weight.detach()
-    bias = weight.new_zeros(weight.shape[1]) if bias is None else bias.detach()
+    weight = projection.weight.detach()
+    bias = weight.new_zeros(weight.shape[1]) if projection.bias is None else projection.bias.detach()
     if _pays_to_transpose(weight, rows=rows, steps=steps):
         weight = _transpose(weight).t() if weight.is_contiguous() else _transpose(weight.t())
     if rows == 1:
@@ -42,32 +87,32 @@ def _pays_to_transpose(weight: Tensor, *, rows: int, steps: int) -> bool:
     return not longer_axis_is_contiguous and steps >= _STEPS_TO_TRANSPOSE_FOR_ONE_ROW
 
 
-def _in_slabs_of_inputs(weight: Tensor, bias: Tensor) -> Project:
+def _in_slabs_of_inputs(weight: Tensor, bias: Tensor) -> Matmul:
     """Each thread gives a partial sum, and the bias is one more."""
     inputs, outputs = weight.shape
     count = next(count for count in range(torch.get_num_threads(), 0, -1) if inputs % count == 0)
     slabs, terms = weight.view(count, -1, outputs), bias.repeat(count + 1, 1, 1)
     products = terms[:count]
 
-    def project(x: Tensor) -> Tensor:
+    def matmul(x: Tensor) -> Tensor:
         torch.bmm(x.view(count, 1, -1), slabs, out=products)
         return terms.sum(0)
 
-    return project
+    return matmul
 
 
-def _in_slabs_of_outputs(weight: Tensor, bias: Tensor) -> Project:
+def _in_slabs_of_outputs(weight: Tensor, bias: Tensor) -> Matmul:
     """Each thread gives some of the outputs. The few that are left over get a matmul of their own."""
     outputs = weight.shape[1]
     count = min(torch.get_num_threads(), outputs)
     even = outputs - outputs % count
     slabs, biases = weight.t()[:even].unflatten(0, (count, -1)).mT, bias[:even].reshape(count, 1, -1)
 
-    def project(x: Tensor) -> Tensor:
+    def matmul(x: Tensor) -> Tensor:
         out = torch.baddbmm(biases, x.expand(count, 1, -1), slabs).view(1, even)
         return out if even == outputs else torch.cat([out, torch.addmm(bias[even:], x, weight[:, even:])], 1)
 
-    return project
+    return matmul
 
 
 def _transpose(matrix: Tensor) -> Tensor:
