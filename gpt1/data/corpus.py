@@ -75,7 +75,11 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the files' bytes and how they are read; not of their folders or dates."""
-        digest = hashlib.sha256(json.dumps([self.field, self.unwrap, self.encoding, self._text]).encode())
+        return self.fingerprint_with(self.encoding)
+
+    def fingerprint_with(self, encoding: str | None) -> str:
+        """The fingerprint that these files have under another `encoding`."""
+        digest = hashlib.sha256(json.dumps([self.field, self.unwrap, encoding, self._text]).encode())
         for text in self._table_texts():
             digest.update(json.dumps(text).encode())
         for path in self.files:
