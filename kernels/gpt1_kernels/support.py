@@ -1,6 +1,6 @@
 """What a model built on the ops needs around them: argument checks, notices, and facts that PyTorch keeps private."""
 
-from gpt1_kernels.block.packing import static_shapes
+from gpt1_kernels.block.packing import can_read_back, static_shapes
 from gpt1_kernels.legacy import redirect
 from gpt1_kernels.runtime.backend import compute_dtype, interpreting, notice
 from gpt1_kernels.runtime.checks import check_choice, check_id_dtype, check_ids, check_values
@@ -15,11 +15,13 @@ from gpt1_kernels.runtime.private import (
     stop_timing,
     tree_flatten,
     tree_map_only,
+    version_of,
 )
 
 __all__ = [
     "TiedModule",
     "abandon_capture",
+    "can_read_back",
     "check_choice",
     "check_id_dtype",
     "check_ids",
@@ -37,4 +39,5 @@ __all__ = [
     "stop_timing",
     "tree_flatten",
     "tree_map_only",
+    "version_of",
 ]

@@ -1,19 +1,17 @@
-"""The fused block, and the whole model on it."""
+"""The fused block, the composed one, and the whole model on them."""
 
 import functools
-import re
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import gpt1
 import gpt1_kernels
-from gpt1_kernels import BlockConfig, BlockParams, LoRA, Norm, Projection, reference
-from gpt1_kernels.block import node
+from gpt1_kernels import reference
 from gpt1_kernels.block.sites import sites_of
 from gpt1_kernels.testing import compare
+from tests.kernels.stacks import HEADS, SHAPES, WIDTH, Stack, gradients
 from tests.kernels.support import (
     DEVICE,
     NO_DROPOUT,
@@ -21,76 +19,23 @@ from tests.kernels.support import (
     as_leaves,
     assert_model_is_accurate,
     assert_ok,
-    attention_mask,
     ids_below,
     normal,
-    row_mask,
 )
 
-WIDTH, HEADS, INNER, RANK = 32, 2, 48, 4
-SHAPES = {"qkv": (WIDTH, 3 * WIDTH), "attn_proj": (WIDTH, WIDTH), "fc": (WIDTH, INNER), "mlp_proj": (INNER, WIDTH)}
-
-
-class Stack:
-    """Blocks with random parameters, as a function of tensors by name."""
-
-    def __init__(self, layers, *, pre_norm=False, adapted=(), lora_p=0.0, **config):
-        self.layers, self.pre_norm, self.adapted, self.lora_p = layers, pre_norm, adapted, lora_p
-        self.config = BlockConfig(HEADS, **config)
-
-    def inputs(self, batch, length):
-        tensors = {"x": normal(batch, length, WIDTH)}
-        norms = [f"{name}_{layer}" for layer in range(self.layers) for name in ("ln_1", "ln_2")]
-        for name in norms + ["final"] * self.pre_norm:
-            tensors |= {f"{name}_weight": 1 + 0.2 * normal(WIDTH), f"{name}_bias": 0.2 * normal(WIDTH)}
-        for layer in range(self.layers):
-            for name, (inputs, outputs) in SHAPES.items():
-                shapes = {"weight": (inputs, outputs), "bias": (outputs,)}
-                shapes |= {"a": (RANK, inputs), "b": (outputs, RANK)} if name in self.adapted else {}
-                tensors |= {f"{name}_{layer}_{part}": 0.2 * normal(*shape) for part, shape in shapes.items()}
-        return tensors
-
-    def __call__(self, ops, tensors, **options):
-        def part(name, key):
-            pair = tensors[f"{key}_weight"], tensors[f"{key}_bias"]
-            if name not in SHAPES:
-                return Norm(*pair)
-            lora = LoRA(tensors[f"{key}_a"], tensors[f"{key}_b"], 1.5, self.lora_p) if name in self.adapted else None
-            return Projection(*pair, lora)
-
-        blocks = [BlockParams(*[part(name, f"{name}_{i}") for name in BlockParams._fields]) for i in range(self.layers)]
-        torch.manual_seed(1)
-        final_norm = part("final", "final") if self.pre_norm else None
-        return ops.transformer_blocks(tensors["x"], blocks, self.config, final_norm=final_norm, **options)
-
-    def masks(self, batch, length, dtype):
-        """Those that follow `torch.manual_seed(1)`."""
-        rows = {
-            "attention_branch": (WIDTH, self.config.resid_dropout_p),
-            "mlp_branch": (WIDTH, self.config.resid_dropout_p),
-        }
-        rows |= {name: (SHAPES[name][0], self.lora_p) for name in self.adapted}
-        masks = {}
-        for layer in range(self.layers):
-            site = sites_of(layer)._asdict()
-            if p := self.config.attn_dropout_p:
-                masks[layer, "attention_weights"] = attention_mask(
-                    batch, length, HEADS, dtype, p, site["attention_weights"]
-                )
-            masks |= {
-                (layer, name): row_mask((batch, length, width), p, site[name]) for name, (width, p) in rows.items() if p
-            }
-        return masks
-
-
+APART = {"apart": True, "transposed": True}
 STACKS = {
     "dropout": Stack(2, attn_dropout_p=0.2, resid_dropout_p=0.3, approximate="none"),
     "residual dropout": Stack(2, resid_dropout_p=0.3),
     "attention dropout": Stack(2, attn_dropout_p=0.2),
     "pre-norm": Stack(2, pre_norm=True, attn_dropout_p=0.2, resid_dropout_p=0.3),
     "pre-norm, no dropout": Stack(2, pre_norm=True),
-    "LoRA with dropout": Stack(2, adapted=tuple(SHAPES), lora_p=0.4),
+    "LoRA with dropout": Stack(2, adapted=("qkv", "attn_proj", "fc", "mlp_proj"), lora_p=0.4),
     "pre-norm LoRA": Stack(1, pre_norm=True, adapted=("qkv", "mlp_proj"), resid_dropout_p=0.3),
+    "DistilBERT": Stack(2, **APART, causal=False, resid_dropout_p=0.3, attn_proj_dropout_p=0.0),
+    "LoRA on Q and V": Stack(1, **APART, causal=False, adapted=("q", "v"), lora_p=0.4),
+    "apart, [in, out], K unbiased": Stack(1, apart=True, unbiased=("k",), adapted=("k",), attn_proj_dropout_p=0.3),
+    "no biases": Stack(2, transposed=True, unbiased=(*SHAPES, "ln_1", "ln_2")),
 }
 
 
@@ -101,38 +46,125 @@ def test_blocks_equal_the_reference_given_the_same_masks(stack):
     assert_ok(compare(fused, plain, stack.inputs(2, 20), torch.float32))
 
 
+def test_the_reference_reads_every_layout_alike():
+    """The others are held to the reference, and its packed form to PyTorch's own encoder."""
+    packed, apart = Stack(1, adapted=("qkv",)), Stack(1, **APART, adapted=("q", "k", "v"))
+    inputs = packed.inputs(2, 5)
+    others = {name: x.t() if name.endswith("weight") else x for name, x in inputs.items()}
+    for i, name in enumerate("qkv"):
+        others |= {f"{name}_0_{part}": others[f"qkv_0_{part}"].chunk(3)[i] for part in ("weight", "bias", "b")}
+        others[f"{name}_0_a"] = inputs["qkv_0_a"]
+    torch.testing.assert_close(apart(reference, others), packed(reference, inputs))
+
+
+@pytest.mark.unchecked
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_hidden_states_are_the_blocks_inputs_and_take_gradients(pre_norm, backend):
+    """The output gets no gradient, so a pre-norm block has only that of its residual."""
+    stack = Stack(2, pre_norm=pre_norm)
+
+    def states(ops, **inputs):
+        stack(ops, inputs, hidden_states=(found := []))
+        assert len(found) == 2 and torch.equal(found[0], inputs["x"])
+        return found[1]
+
+    fused, plain = functools.partial(states, gpt1_kernels), functools.partial(states, reference)
+    assert_ok(compare(fused, plain, stack.inputs(1, 5), torch.bfloat16, autocast=True))
+
+
+def test_attend_stands_in_for_attention_once_a_layer(backend):
+    stack, layers = Stack(2), []
+    inputs = as_leaves(stack.inputs(2, 5))
+
+    def attend(layer, *qkv):
+        layers.append(layer)
+        return reference.causal_attention(torch.stack(qkv, 2))
+
+    ours = gradients(stack(gpt1_kernels, inputs, attend=attend, recompute=True), inputs)
+    torch.testing.assert_close(ours, gradients(stack(reference, inputs), inputs), rtol=1e-4, atol=1e-3)
+    assert layers == [0, 1]
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
+def test_an_empty_batch(shape, backend):
+    stack, mask = Stack(1, **APART), torch.ones(shape, dtype=torch.bool, device=DEVICE)
+    inputs = as_leaves(stack.inputs(*shape))
+    out = stack(gpt1_kernels, inputs, key_mask=mask, query_mask=mask)
+    out.sum().backward()
+    assert out.shape == (*shape, WIDTH) and not inputs["fc_0_weight"].grad.any()
+
+
+def test_adapters_in_fp32_on_a_model_in_16_bits(backend):
+    stack = Stack(1, **APART, adapted=("q", "fc"))
+    exact = as_leaves(stack.inputs(1, 5))
+    mixed = as_leaves({name: x if name.endswith(("_a", "_b")) else x.half() for name, x in exact.items()})
+    ours, true = gradients(stack(gpt1_kernels, mixed), mixed), gradients(stack(reference, exact), exact)
+    assert ours["out"].dtype == torch.float16 and ours["q_0_a"].dtype == torch.float32
+    for name in "out", "q_0_a", "fc_0_b":
+        assert (ours[name] - true[name]).norm() < 0.02 * true[name].norm()
+
+
 def test_every_mask_has_a_site_of_its_own():
     sites = [site for layer in range(99) for site in sites_of(layer)]
     assert len(set(sites)) == len(sites)
 
 
-@pytest.mark.parametrize("name", ["dropout", "pre-norm LoRA"])
-def test_recomputing_changes_no_bit(name):
+@pytest.mark.unchecked
+@pytest.mark.parametrize("name", ["dropout", "pre-norm LoRA", "LoRA on Q and V"])
+def test_recomputing_changes_no_bit(name, backend):
     stack, results = STACKS[name], []
-    inputs = tree_map_only(torch.Tensor, torch.Tensor.requires_grad_, stack.inputs(1, 5))
+    inputs = as_leaves(stack.inputs(1, 5))
     for recompute in (False, True):
         with torch.autocast(DEVICE.type, torch.bfloat16):
             out = stack(gpt1_kernels, inputs, recompute=recompute)
-        results.append([out, *torch.autograd.grad(out.square().sum(), tree_leaves(inputs))])
+        results.append(gradients(out, inputs))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_recomputing_uses_the_parameters_that_the_forward_pass_did(backend):
+    stack = Stack(1, adapted=("fc",))
+    inputs = as_leaves(stack.inputs(1, 2))
+    blocks = stack.blocks(inputs)
+    out = gpt1_kernels.transformer_blocks(inputs["x"], blocks, stack.config, recompute=True)
+    blocks[0] = blocks[0]._replace(fc=blocks[0].fc._replace(lora=None))
+    torch.testing.assert_close(gradients(out, inputs), gradients(stack(gpt1_kernels, inputs), inputs), rtol=0, atol=0)
+
+
+@pytest.mark.unchecked
+@pytest.mark.parametrize("recompute", [False, True])
+def test_every_layout_compiles_as_one_graph(recompute, backend):
+    stack = Stack(2, **APART, causal=False, unbiased=("k", "ln_2"), adapted=("v",), pre_norm=recompute)
+    inputs, mask = as_leaves(stack.inputs(2, 3)), torch.tensor([[True, True, True], [True, False, False]]).to(DEVICE)
+
+    def run(x, blocks, final_norm):
+        options = {"key_mask": mask, "query_mask": mask, "recompute": recompute, "hidden_states": []}
+        out = gpt1_kernels.transformer_blocks(x, blocks, stack.config, final_norm=final_norm, **options)
+        return out + options["hidden_states"][1]
+
+    arguments = inputs["x"], stack.blocks(inputs), stack.final_norm(inputs)
+    compiled = gradients(torch.compile(run, fullgraph=True, backend="aot_eager")(*arguments), inputs)
+    torch.compiler.reset()
+    torch.testing.assert_close(compiled, gradients(run(*arguments), inputs), rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize(
-    "stack", [Stack(1), Stack(1, pre_norm=True, adapted=("qkv", "fc"), lora_p=0.5)], ids=["plain", "LoRA"]
+    "stack",
+    [Stack(1), Stack(1, pre_norm=True, adapted=("qkv", "fc"), lora_p=0.5), Stack(1, **APART, adapted=("v",))],
+    ids=["plain", "LoRA", "apart"],
 )
 def test_frozen_inputs_and_a_second_backward(stack):
     inputs, upstream = stack.inputs(1, 5), normal(1, WIDTH, 5).transpose(1, 2)
 
-    def gradients(names):
+    def gradients_of(names):
         leaves = {name: x.detach().requires_grad_(name in names) for name, x in inputs.items()}
         wanted, out = [leaves[name] for name in names], stack(gpt1_kernels, leaves)
         torch.autograd.grad(out, wanted, upstream, retain_graph=True)
         return dict(zip(names, torch.autograd.grad(out, wanted, upstream), strict=True))
 
-    everything = gradients(list(inputs))
-    for ending in ("x", "weight", "bias", ("_a", "_b")):
+    everything = gradients_of(list(inputs))
+    for ending in ("x", "weight", "bias", ("_a", "_b"), "k_0_weight"):
         if names := [name for name in inputs if name.endswith(ending)]:
-            torch.testing.assert_close(gradients(names), {name: everything[name] for name in names})
+            torch.testing.assert_close(gradients_of(names), {name: everything[name] for name in names})
 
 
 def test_recomputing_takes_features_that_were_made_in_inference_mode():
@@ -145,36 +177,6 @@ def test_recomputing_takes_features_that_were_made_in_inference_mode():
             out = stack(gpt1_kernels, inputs, recompute=recompute)
         grads += torch.autograd.grad(out.square().sum(), inputs["fc_0_weight"])
     assert torch.equal(*grads)
-
-
-def gradient_batches(stack, inputs, monkeypatch):
-    """The gradients, and for each block how many blocks had run backward when its first weight got its own."""
-    finished, arrivals, run = [], {}, node._backward.run
-    monkeypatch.setattr(node._backward, "run", lambda *args, **kwargs: finished.append(1) or run(*args, **kwargs))
-    leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
-    for layer in range(stack.layers):
-        if (weight := leaves[f"qkv_{layer}_weight"]).requires_grad:
-            weight.register_hook(lambda _, layer=layer: arrivals.update({layer: len(finished)}))
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        out = stack(gpt1_kernels, leaves)
-    out.square().sum().backward()
-    return [out, *(leaf.grad for leaf in leaves.values())], arrivals
-
-
-@pytest.mark.unchecked
-@pytest.mark.parametrize("pre_norm", [False, True])
-def test_blocks_share_a_node_and_the_same_bits_unless_there_are_gradients_to_exchange(pre_norm, monkeypatch):
-    """Blocks 0 and 3 are frozen: one that backward never reaches, and one that it only passes through."""
-    stack = Stack(5, pre_norm=pre_norm, resid_dropout_p=0.3)
-    inputs = stack.inputs(1, 2)
-    for name, tensor in inputs.items():
-        tensor.requires_grad_(not re.search(r"^x$|_[03]_|^ln_1_1", name))  # pre-norm block 0 ends in ln_1_1
-    together, arrivals = gradient_batches(stack, inputs, monkeypatch)
-    assert arrivals == {4: 3, 2: 3, 1: 4}
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    alone, arrivals = gradient_batches(stack, inputs, monkeypatch)
-    assert arrivals == {4: 1, 2: 3, 1: 4}
-    torch.testing.assert_close(together, alone, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["x", "fc_1_weight"])
@@ -200,6 +202,9 @@ def test_a_weight_of_the_wrong_shape_is_named():
     stack = Stack(1)
     with pytest.raises(ValueError, match=r"fc\.bias has shape \[40\]; it must be \[48\]"):
         stack(gpt1_kernels, stack.inputs(1, 5) | {"fc_0_bias": normal(40)})
+    stack = Stack(1, **APART)
+    with pytest.raises(ValueError, match=r"v\.weight has shape \[16, 32\]; it must be \[32, 32\]"):
+        stack(gpt1_kernels, stack.inputs(1, 5) | {"v_0_weight": normal(16, 32)})
 
 
 @pytest.mark.parametrize("cast_weights", [False, True], ids=["autocast", "cast"])
@@ -221,6 +226,7 @@ def test_twelve_layers_at_full_width():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_the_papers_model():
     assert_model_is_accurate(gpt1.Config(**NO_DROPOUT), ids_below(40_478, 4, 512), torch.bfloat16)
 

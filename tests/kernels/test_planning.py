@@ -5,21 +5,24 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 import gpt1_kernels
 from gpt1_kernels.runtime import planning
 from gpt1_kernels.runtime.planning import planned
 from gpt1_kernels.runtime.records import Layout, Varying
+from tests.kernels.stacks import Stack, gradients
 from tests.kernels.support import DEVICE, as_leaves, normal
-from tests.kernels.test_block import Stack
 
 
 @pytest.mark.unchecked
 @pytest.mark.parametrize(
     "options",
-    [{"attn_dropout_p": 0.2, "resid_dropout_p": 0.3}, {"pre_norm": True, "adapted": ("fc",), "lora_p": 0.3}],
-    ids=["post-norm", "pre-norm LoRA"],
+    [
+        {"attn_dropout_p": 0.2, "resid_dropout_p": 0.3},
+        {"pre_norm": True, "adapted": ("fc",), "lora_p": 0.3},
+        {"apart": True, "transposed": True, "causal": False, "unbiased": ("k", "ln_2"), "adapted": ("q", "v")},
+    ],
+    ids=["post-norm", "pre-norm LoRA", "apart"],
 )
 def test_planned_blocks_give_the_same_bits(options, monkeypatch):
     """In each pass, one block runs as written, the next is recorded, and the next repeats that with other masks."""
@@ -29,13 +32,14 @@ def test_planned_blocks_give_the_same_bits(options, monkeypatch):
     def run():
         with torch.autocast(DEVICE.type, torch.bfloat16):
             out = stack(gpt1_kernels, inputs, out_in_compute_dtype=True)
-        return out, torch.autograd.grad(out.square().sum(), tree_leaves(inputs))
+        return gradients(out, inputs)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(planning, "_is_ordinary", lambda _: False)
-        expected = run()
     look_up = planning._look_up
     monkeypatch.setattr(planning, "_look_up", lambda *args: replays.append((e := look_up(*args)).plan) or e)
+    with monkeypatch.context() as patch:
+        patch.setenv("GPT1_DISABLE", "plans")
+        expected = run()
+    assert not replays
     torch.testing.assert_close(run(), expected, rtol=0, atol=0)
     assert len(set(replays) - {None}) == 2
 

@@ -12,25 +12,37 @@ from gpt1_kernels.ops.attention.forward import forward as attention_forward
 
 
 class Attention(NamedTuple):
-    qkv: linear.Linear
+    qkv: linear.Linear  # always packed. If the three came apart, its adapter is Q's
+    k_adapter: lora.Adapter | None
+    v_adapter: lora.Adapter | None
     proj: linear.Linear
     dropout: Dropout  # on the attention weights
     spans: Tensor | None
     batch: int
     n_head: int
+    causal: bool
+    max_document_length: int  # 0 if only the row's length bounds it
+
+    def reads_input(self) -> bool:
+        """Whether `backward` needs it."""
+        return self.qkv.reads_input() or lora.reads_input(self.k_adapter) or lora.reads_input(self.v_adapter)
 
 
 class Saved(NamedTuple):
     qkv: Tensor
     attended: Output
     qkv_lora: lora.Saved | None
+    k_lora: lora.Saved | None
+    v_lora: lora.Saved | None
     proj_lora: lora.Saved | None
 
 
-class Grads(NamedTuple):
+class AttentionSublayerGrads(NamedTuple):
     x: Tensor | None
-    qkv: linear.Grads
-    proj: linear.Grads
+    qkv: linear.LinearGrads
+    k_adapter: lora.AdapterGrads | None
+    v_adapter: lora.AdapterGrads | None
+    proj: linear.LinearGrads
     qkv_bias_partial: Tensor | None
 
 
@@ -38,10 +50,16 @@ def forward(layer: Attention, x: Tensor) -> tuple[Tensor, Saved]:
     rows, width = x.shape
     head_dim = width // layer.n_head
     qkv, qkv_lora = layer.qkv.forward(x, add_bias=True)
+    k_lora, v_lora = lora.forward(layer.k_adapter, x, add_to=qkv), lora.forward(layer.v_adapter, x, add_to=qkv)
     qkv = qkv.view(layer.batch, -1, 3, layer.n_head, head_dim)
-    attended = attention_forward(qkv=qkv, spans=layer.spans, dropout=layer.dropout, sm_scale=head_dim**-0.5)
+    attended = attention_forward(
+        qkv=qkv,
+        spans=layer.spans,
+        dropout=layer.dropout,
+        sm_scale=head_dim**-0.5,
+    )
     branch, proj_lora = layer.proj.forward(attended.out.view(rows, width))
-    return branch, Saved(qkv, attended, qkv_lora, proj_lora)
+    return branch, Saved(qkv, attended, qkv_lora, k_lora, v_lora, proj_lora)
 
 
 def backward(
@@ -53,7 +71,7 @@ def backward(
     add_to: Tensor | None,
     needs_input: bool,
     sum_bias: bool,
-) -> Grads:
+) -> AttentionSublayerGrads:
     rows, width = grad.shape
     grad_out, proj = layer.proj.backward(grad, x=saved.attended.out.view(rows, width), saved=saved.proj_lora)
     assert grad_out is not None
@@ -67,7 +85,8 @@ def backward(
         sum_bias=sum_bias,
     )
     del grad_out
-    grad_x, qkv = layer.qkv.backward(
-        grad_qkv.view(rows, 3 * width), x=x, saved=saved.qkv_lora, add_to=add_to, needs_input=needs_input
-    )
-    return Grads(grad_x, qkv, proj, bias_partial)
+    grad_qkv = grad_qkv.view(rows, 3 * width)
+    grad_x, qkv = layer.qkv.backward(grad_qkv, x=x, saved=saved.qkv_lora, add_to=add_to, needs_input=needs_input)
+    k_adapter = lora.backward(layer.k_adapter, grad_qkv, x, saved.k_lora, add_to=grad_x)
+    v_adapter = lora.backward(layer.v_adapter, grad_qkv, x, saved.v_lora, add_to=grad_x)
+    return AttentionSublayerGrads(grad_x, qkv, k_adapter, v_adapter, proj, bias_partial)

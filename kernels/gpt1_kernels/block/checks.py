@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from gpt1_kernels.block.composed import OTHER_ACTIVATIONS
-from gpt1_kernels.block.params import BlockConfig, BlockParams, Norm, Projection
+from gpt1_kernels.block.params import BlockConfig, FlatParams, Norm, Projection
 from gpt1_kernels.ops.attention.spans import check_masks
 from gpt1_kernels.runtime.checks import check_choice, check_device, check_floats, check_fraction, check_shape
 
@@ -32,15 +32,17 @@ def check_call(
     check_device(x.device, query_mask=query_mask, compute_copy=compute_copy)
 
 
-def check_params(params: BlockParams, x: Tensor, *, norm_names: tuple[str, str] = ("ln_1", "ln_2")) -> None:
-    width, inner = x.shape[-1], params.fc.weight.shape[-1]
+def check_params(params: FlatParams, x: Tensor, *, norm_names: tuple[str, str]) -> None:
+    """The kernels trust the parameters' shapes, so a wrong one would be read out of bounds."""
+    width, inner = x.shape[-1], params.fc.weight.shape[0 if params.fc.transposed else -1]
 
-    def expect(name: str, tensor: Tensor, *shape: int) -> None:
+    def expect(name: str, tensor: Tensor | None, *shape: int) -> None:
         check_shape(name, tensor, shape)
         check_device(x.device, **{name: tensor})
 
     def expect_projection(name: str, projection: Projection, inputs: int, outputs: int) -> None:
-        expect(f"{name}.weight", projection.weight, inputs, outputs)
+        shape = (outputs, inputs) if projection.transposed else (inputs, outputs)
+        expect(f"{name}.weight", projection.weight, *shape)
         expect(f"{name}.bias", projection.bias, outputs)
         if (lora := projection.lora) is not None:
             expect(f"{name}.lora.a", lora.a, len(lora.a), inputs)
@@ -51,7 +53,11 @@ def check_params(params: BlockParams, x: Tensor, *, norm_names: tuple[str, str] 
         expect(f"{name}.weight", norm.weight, width)
         expect(f"{name}.bias", norm.bias, width)
 
-    expect_projection("qkv", params.qkv, width, 3 * width)
+    if params.k is None or params.v is None:
+        expect_projection("qkv", params.qkv, width, 3 * width)
+    else:
+        for name, part in ("q", params.qkv), ("k", params.k), ("v", params.v):
+            expect_projection(name, part, width, width)
     expect_projection("attn_proj", params.attn_proj, width, width)
     expect_projection("fc", params.fc, width, inner)
     expect_projection("mlp_proj", params.mlp_proj, inner, width)

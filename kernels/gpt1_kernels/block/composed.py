@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from gpt1_kernels.block.packing import Packing
-from gpt1_kernels.block.params import Attend, BlockConfig, BlockParams, Norm, Projection, qkv_parts, shift_norms
+from gpt1_kernels.block.params import Attend, BlockConfig, BlockParams, Norm, Projection, shift_norms
 from gpt1_kernels.common.dropout import dropout
 from gpt1_kernels.runtime.backend import compute_dtype
 
@@ -51,12 +51,12 @@ def run(
 
     def attention(x: Tensor, block: BlockParams, layer: int) -> Tensor:
         """Only attention itself needs the padded form."""
-        sites = zip(qkv_parts(block), ("qkv", "k", "v"), strict=False)
-        parts = [packing.unpack(project(x, part, layer, site)) for part, site in sites]
-        if len(parts) == 1:
-            q, k, v = parts[0].unflatten(-1, (3, config.n_head, -1)).unbind(2)
+        heads = config.n_head, x.shape[2] // config.n_head
+        if isinstance(block.qkv, Projection):
+            q, k, v = packing.unpack(project(x, block.qkv, layer, "qkv")).unflatten(2, (3, *heads)).unbind(2)
         else:
-            q, k, v = [part.unflatten(-1, (config.n_head, -1)) for part in parts]
+            sites = zip(block.qkv, ("qkv", "k", "v"), strict=True)
+            q, k, v = [packing.unpack(project(x, part, layer, site)).unflatten(2, heads) for part, site in sites]
         if attend is not None:
             out = attend(layer, q, k, v)
         else:

@@ -23,10 +23,12 @@ _WAYS = [{"EPILOGUE": 0}, {"EPILOGUE": 1}]
 
 def epilogue_wins(layer: mlp.MLP, x: Tensor) -> bool:
     """Only the tanh form in bf16 is tried, as bf16's rounding is coarser than the error of the GPU's own tanh."""
-    width, inner = layer.fc.weight.shape
+    width, inner = layer.fc.features()
     if x.dtype != torch.bfloat16 or is_fake(x) or x.shape[0] * inner < EPILOGUE_FROM:
         return False
-    if layer.exact_gelu or layer.fc.adapter is not None or layer.proj.adapter is not None:
+    if layer.exact_gelu or layer.fc.bias is None:
+        return False
+    if any(part.transposed or part.adapter is not None for part in (layer.fc, layer.proj)):
         return False
     hardware = devices.hardware(x.device)
     if hardware.family != "hopper" or not epilogue.can_describe(x, layer.fc.weight, layer.proj.weight):

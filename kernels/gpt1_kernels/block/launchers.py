@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpt1_kernels.block import attention, linear, mlp, norm
+from gpt1_kernels.block import attention, linear, lora, mlp, norm
 from gpt1_kernels.block.epilogue import epilogue_wins
 from gpt1_kernels.common.sums import finish_sums
 from gpt1_kernels.runtime.records import launcher
@@ -35,13 +35,15 @@ class Output(NamedTuple):
     saved: Saved
 
 
-class Grads(NamedTuple):
+class BlockGrads(NamedTuple):
     x: Tensor | None
     sum: Tensor | None
-    qkv: linear.Grads
-    attn_proj: linear.Grads
-    fc: linear.Grads
-    mlp_proj: linear.Grads
+    qkv: linear.LinearGrads
+    k_adapter: lora.AdapterGrads | None
+    v_adapter: lora.AdapterGrads | None
+    attn_proj: linear.LinearGrads
+    fc: linear.LinearGrads
+    mlp_proj: linear.LinearGrads
     vectors: Tensor | None  # the four biases' and the two norms', end to end, in the order that forward uses them
 
 
@@ -57,7 +59,8 @@ def block_forward(
     out, residual, mlp_norm_saved = norm.forward(
         block.mlp_norm, branch, branch_bias=block.mlp.proj.bias, residual=residual, out_dtype=out_dtype
     )
-    saved = Saved(attention_saved, attention_norm_saved, block.mlp.fc.if_needed(x), mlp_saved, mlp_norm_saved)
+    mlp_input = x if block.mlp.fc.reads_input() else None
+    saved = Saved(attention_saved, attention_norm_saved, mlp_input, mlp_saved, mlp_norm_saved)
     return Output(out, residual.rows if block.mlp_norm.pre_norm else None, saved)
 
 
@@ -72,7 +75,7 @@ def block_backward(
     residual_dtype: torch.dtype,
     needs_input: bool,
     needs_vectors: bool,
-) -> Grads:
+) -> BlockGrads:
     compute_dtype = block.attention.qkv.weight.dtype
     after_mlp = norm.backward(
         block.mlp_norm,
@@ -105,10 +108,12 @@ def block_backward(
         sum_bias=needs_vectors,
     )
     partials = of_attention.qkv_bias_partial, after_attention.partial, of_mlp.fc_bias_partial, after_mlp.partial
-    return Grads(
+    return BlockGrads(
         x=of_attention.x,
         sum=after_attention.sum,
         qkv=of_attention.qkv,
+        k_adapter=of_attention.k_adapter,
+        v_adapter=of_attention.v_adapter,
         attn_proj=of_attention.proj,
         fc=of_mlp.fc,
         mlp_proj=of_mlp.proj,

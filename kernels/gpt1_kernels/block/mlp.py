@@ -24,10 +24,10 @@ class Saved(NamedTuple):
     proj_lora: lora.Saved | None
 
 
-class Grads(NamedTuple):
+class MLPGrads(NamedTuple):
     x: Tensor
-    fc: linear.Grads
-    proj: linear.Grads
+    fc: linear.LinearGrads
+    proj: linear.LinearGrads
     fc_bias_partial: Tensor | None
 
 
@@ -39,15 +39,15 @@ def forward(layer: MLP, x: Tensor, *, use_epilogue: bool) -> tuple[Tensor, Saved
         pre_activation, fc_lora = layer.fc.forward(x)
         activation = gelu.forward(x=pre_activation, bias=layer.fc.bias, exact=layer.exact_gelu)
     branch, proj_lora = layer.proj.forward(activation)
-    return branch, Saved(layer.proj.if_needed(activation), pre_activation, slope, fc_lora, proj_lora)
+    return branch, Saved(activation if layer.proj.reads_input() else None, pre_activation, slope, fc_lora, proj_lora)
 
 
 def backward(
     layer: MLP, grad: Tensor, *, x: Tensor | None, saved: Saved, add_to: Tensor | None, sum_bias: bool
-) -> Grads:
+) -> MLPGrads:
     bias_partial: Tensor | None
     if saved.slope is not None:
-        proj = linear.Grads(layer.proj.weight_grad(grad, saved.activation), None)
+        proj = linear.LinearGrads(layer.proj.weight_grad(grad, saved.activation), None)
         grad_pre_activation, bias_partial = layer.proj.input_grad_through_gelu(grad, saved.slope)
     else:
         grad_activation, proj = layer.proj.backward(grad, x=saved.activation, saved=saved.proj_lora)
@@ -58,4 +58,4 @@ def backward(
         del grad_activation
     grad_x, fc = layer.fc.backward(grad_pre_activation, x=x, saved=saved.fc_lora, add_to=add_to)
     assert grad_x is not None
-    return Grads(grad_x, fc, proj, bias_partial)
+    return MLPGrads(grad_x, fc, proj, bias_partial)

@@ -14,7 +14,7 @@ from gpt1_kernels.ops.layer_norm import kernel as layer_norm
 
 class AddNorm(NamedTuple):
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
     dropout: Dropout  # on the branch
     eps: float
     pre_norm: bool
@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     rstd: Tensor
 
 
-class Grads(NamedTuple):
+class AddNormGrads(NamedTuple):
     """A post-norm residual is the sublayer's own input, so its gradient is `add_to`. A pre-norm one's is `sum`."""
 
     branch: Tensor
@@ -43,7 +43,7 @@ class Grads(NamedTuple):
 
 
 def forward(
-    layer: AddNorm, branch: Tensor, *, branch_bias: Tensor, residual: Residual, out_dtype: torch.dtype
+    layer: AddNorm, branch: Tensor, *, branch_bias: Tensor | None, residual: Residual, out_dtype: torch.dtype
 ) -> tuple[Tensor, Residual, Saved]:
     out, total, x_hat, rstd = layer_norm.forward(
         x=branch,
@@ -71,7 +71,7 @@ def backward(
     branch_dtype: torch.dtype,
     residual_dtype: torch.dtype,
     sum_vectors: bool,
-) -> Grads:
+) -> AddNormGrads:
     """Without dropout, `branch` and `add_to` are one buffer: a sublayer reads the first, then adds to the second."""
     branch, residual, partial = layer_norm.backward(
         grad=grad,
@@ -84,4 +84,5 @@ def backward(
         residual_dtype=residual_dtype,
         sum_vectors=sum_vectors,
     )
-    return Grads(branch, None, residual, partial) if layer.pre_norm else Grads(branch, residual, None, partial)
+    add_to, grad_sum = (None, residual) if layer.pre_norm else (residual, None)
+    return AddNormGrads(branch, add_to, grad_sum, partial)

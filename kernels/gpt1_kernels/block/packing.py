@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpt1_kernels.runtime.checks import check_values
 from gpt1_kernels.runtime.private import in_func_transform, is_fake
 
-_MIN_STEP = 64  # between two rounded counts: one of attention's tiles
+_TILE = 64  # attention's, in tokens
 _MOST_KEPT = 31 / 32  # of the positions; past that, the copies cost about as much as they spare
 _static: list[None] = []  # not a thread's own, as autograd's thread may run a checkpointed forward pass again
 
@@ -25,6 +26,11 @@ def static_shapes() -> Iterator[None]:
         yield
     finally:
         _static.pop()
+
+
+def can_read_back(tensor: Tensor) -> bool:
+    """Whether a shape may follow from this tensor's values: not while tracing, capturing or under `static_shapes`."""
+    return not (_is_traced(tensor) or _static or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 class Packing(NamedTuple):
@@ -60,6 +66,12 @@ class Packing(NamedTuple):
             document = document + self.pack((ids != ids.roll(1, -1)).flatten().cumsum(0).view(ids.shape))
         return self.pack(self.key_mask), document
 
+    def max_document_length(self) -> int:
+        """In what `pack` gives, rounded up; 0 if it is the padded form. It keeps attention's dropout bits few."""
+        if self.rows is None or self.key_mask is None:
+            return 0
+        return -(-self.key_mask.shape[1] // _TILE) * _TILE
+
 
 def padded(key_mask: Tensor | None, document_ids: Tensor | None, query_mask: Tensor | None) -> Packing:
     """Computes every position. Those in neither mask are only zeroed."""
@@ -70,25 +82,34 @@ def padded(key_mask: Tensor | None, document_ids: Tensor | None, query_mask: Ten
 
 
 def packed(
-    key_mask: Tensor | None, document_ids: Tensor | None, query_mask: Tensor | None, *, few_sizes: bool
+    key_mask: Tensor | None,
+    document_ids: Tensor | None,
+    query_mask: Tensor | None,
+    *,
+    max_tokens: int | None,
+    few_sizes: bool,
 ) -> Packing:
-    """Computes the positions in either mask, where a host sync for their count is allowed and they are few enough.
+    """Computes the positions in either mask, if their count or a bound on it can be had, and they are few enough.
 
-    With `few_sizes` some padding stays, to round the count up. It is masked as a key, so it changes nothing.
+    Some padding stays, to reach the bound, or with `few_sizes` to round the count up. It is masked as a key, so it
+    changes nothing.
     """
     whole = padded(key_mask, document_ids, query_mask)
-    if (kept := whole.kept) is None or not _may_sync(kept):
+    if (kept := whole.kept) is None or _is_traced(kept) or (max_tokens is None and not can_read_back(kept)):
         return whole
-    count, flat = count_kept(kept), kept.flatten()
-    if count == len(flat):
+    count, flat = count_kept(kept) if max_tokens is None else max_tokens, kept.flatten()
+    if max_tokens is None and count == len(flat):
         return Packing(None if query_mask is key_mask else key_mask, document_ids)
     size = _round_up(count) if few_sizes else count
     if size > _MOST_KEPT * len(flat):
         return whole
-    if size > count:
-        flat = flat | ((~flat).cumsum(0) <= size - count)
-    rows = torch.nonzero_static(flat, size=size).squeeze(1)
-    return Packing(key_mask, document_ids, kept if size > count else None, rows)
+    if max_tokens is None and size == count:
+        return Packing(key_mask, document_ids, rows=torch.nonzero_static(flat, size=size)[:, 0])
+    total = flat.sum()
+    if max_tokens is not None:
+        check_values("query_mask | key_mask", total, total <= count, f"max_tokens promised {count} positions at most")
+    computed = flat | ((~flat).cumsum(0) <= size - total)
+    return Packing(key_mask, document_ids, kept, torch.nonzero_static(computed, size=size)[:, 0])
 
 
 def count_kept(kept: Tensor) -> int:
@@ -98,12 +119,10 @@ def count_kept(kept: Tensor) -> int:
 
 def _round_up(count: int) -> int:
     """To one of eight sizes between two powers of two, so that plans and launches meet few shapes."""
-    step = max(_MIN_STEP, 1 << count.bit_length() >> 4)
+    step = max(_TILE, 1 << count.bit_length() >> 4)
     return max(-(-count // step), 1) * step
 
 
-def _may_sync(mask: Tensor) -> bool:
+def _is_traced(tensor: Tensor) -> bool:
     """A tracer would keep this batch's count for every batch."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _static or in_func_transform() or is_fake(mask):
-        return False
-    return not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform() or is_fake(tensor)

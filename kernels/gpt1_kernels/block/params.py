@@ -48,6 +48,19 @@ class BlockParams(NamedTuple):
     ln_2: Norm
 
 
+class FlatParams(NamedTuple):
+    """`BlockParams` as the fused block takes it, with a fixed place for each tensor."""
+
+    qkv: Projection  # or, with `k` and `v`, Q's alone. All three are then transposed
+    k: Projection | None
+    v: Projection | None
+    attn_proj: Projection
+    ln_1: Norm
+    fc: Projection
+    mlp_proj: Projection
+    ln_2: Norm
+
+
 class BlockConfig(NamedTuple):
     """The settings that all the blocks of a stack share.
 
@@ -74,11 +87,6 @@ class BlockConfig(NamedTuple):
     @property
     def attn_branch_dropout_p(self) -> float:
         return self.resid_dropout_p if self.attn_proj_dropout_p is None else self.attn_proj_dropout_p
-
-
-def qkv_parts(block: BlockParams) -> tuple[Projection, ...]:
-    """One projection, or three."""
-    return (block.qkv,) if isinstance(block.qkv, Projection) else block.qkv
 
 
 def shift_norms(blocks: Sequence[BlockParams], final_norm: Norm) -> tuple[Norm, list[BlockParams]]:

@@ -23,6 +23,7 @@ def transformer_blocks(
     key_mask: Tensor | None = None,
     document_ids: Tensor | None = None,
     query_mask: Tensor | None = None,
+    max_tokens: int | None = None,
     compute_copy: Tensor | None = None,
     **options: Any,
 ) -> Tensor:

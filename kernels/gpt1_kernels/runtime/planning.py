@@ -12,6 +12,7 @@ second such call is recorded, and later ones run what it did, which reads like I
         ...
 
 Unlike a CUDA graph, a plan holds no memory and no address, so it serves every layer and needs no care from its caller.
+`GPT1_DISABLE=plans` runs every call as it is written.
 """
 
 import dataclasses
@@ -26,14 +27,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gpt1_kernels.runtime.backend import is_enabled
 from gpt1_kernels.runtime.choices import plans, remember_plan
 from gpt1_kernels.runtime.private import (
-    allocate_on_gpu,
     below_autograd,
     current_gpu,
+    gpu_allocator,
     in_dispatch_mode,
     no_autocast,
-    storage_address,
     tensor_guard,
 )
 from gpt1_kernels.runtime.records import Layout
@@ -70,7 +71,7 @@ class Planned:
 
         `after` is a plan that returned these constants and all but the first `new` tensors, so those need no check.
         """
-        if torch.compiler.is_compiling() or in_dispatch_mode() or not _is_ordinary(tensors[0]):
+        if not _may_plan(tensors[0]):
             return self._as_written(tensors, constants), None
         with no_autocast(), below_autograd():
             if after is None:
@@ -94,8 +95,10 @@ def planned(layout: Layout) -> Callable[[Callable[[Any], Any]], Planned]:
     return lambda function: Planned(function, layout)
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def _may_plan(tensor: Tensor) -> bool:
     """A plan allocates and launches on the current GPU, and knows nothing of what a subclass of Tensor would do."""
+    if torch.compiler.is_compiling() or in_dispatch_mode() or not is_enabled("plans"):
+        return False
     if type(tensor) not in (Tensor, nn.Parameter):
         return False
     return tensor.get_device() == current_gpu() if tensor.is_cuda else tensor.is_cpu
@@ -124,8 +127,8 @@ class _Entry:
 
 def _alignment(tensors: list[Tensor]) -> list[int] | None:
     """Triton specialises on a pointer being a multiple of 16. Nearly always they all are, which gives None."""
-    parts: list[Any] = [*map(storage_address, tensors), *map(Tensor.storage_offset, tensors)]
-    return None if math.gcd(16, *parts) == 16 else [part % 16 for part in parts]
+    addresses = list(map(Tensor.data_ptr, tensors))
+    return None if math.gcd(16, *addresses) == 16 else [address % 16 for address in addresses]
 
 
 def _look_up(function: Planned, tensors: Sequence[Any], constants: Any) -> _Entry:
@@ -193,7 +196,7 @@ class _Recording(TorchFunctionMode):
         if self.is_launching or is_a_question or (func in _CONVERSIONS and result is args[0]):
             return result
         if func in _ALLOCATIONS and result.is_cuda:
-            call = self._call(allocate_on_gpu, [tuple(result.shape), result.stride(), result.dtype], {})
+            call = self._call(gpu_allocator(), [tuple(result.shape), result.stride(), result.dtype], {})
         else:
             call = self._call(func, args, kwargs)
         targets = ", ".join(map(self._name, made))

@@ -1,77 +1,64 @@
 """Every private name of PyTorch's or Triton's that either package uses. After an upgrade, look here first.
 
-Triton is imported only inside the functions that need it.
+Each is looked up when it is called, never at import, so losing one breaks only what uses it.
 """
 
 import contextlib
-import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.nn.modules import module as _modules
-from torch.utils._pytree import tree_flatten, tree_map_only
-
-__all__ = ["tree_flatten", "tree_map_only"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # PyTorch: tensors and modes
 
-no_autocast = torch._C._DisableAutocast  # `torch.autocast(enabled=False)` costs as much as a launch
-assert_on_device = torch._assert_async
-_guards: Any = torch._C._dynamo.guards
-allocate_on_gpu = _guards._empty_strided_cuda  # (shape, strides, dtype), past the dispatcher
-storage_address = torch._C._data_address  # type: ignore[attr-defined]  # `data_ptr` would count as a write
-current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # `current_device` less its Python; needs a CUDA tensor
-copy_in_one_launch = torch._foreach_copy_
+
+def no_autocast() -> contextlib.AbstractContextManager[Any]:
+    """`torch.autocast(enabled=False)` costs as much as a launch."""
+    return torch._C._DisableAutocast()
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def copy_in_one_launch(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def current_gpu() -> int:
+    """`torch.cuda.current_device` less its Python. CUDA must have started."""
+    return torch._C._cuda_getDevice()
+
+
+def gpu_allocator() -> Callable[..., Tensor]:
+    """Inductor's way past the dispatcher. It takes a shape, strides and a dtype."""
+    return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Dynamo's test, in C++, that distinct tensors are like these in all but their values and addresses."""
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def watch_for_writes(tensor: Tensor) -> None:
-    """Make its storage copy-on-write, with no other owner. PyTorch undoes that, for free, before any write to it.
-
-    The version counter would not do: `tensor.data` and PyTorch's fused optimizers write without moving it.
-    """
-    if tensor.is_cuda:
-        _notice_multi_tensor_writes()
-    with contextlib.suppress(RuntimeError):  # memory shared with another process cannot be watched
-        torch._lazy_clone(tensor.detach())
+def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
+    return torch.utils._pytree.tree_flatten(tree)
 
 
-is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]  # since `watch_for_writes`
-
-
-@functools.cache
-def _notice_multi_tensor_writes() -> torch.library.Library:
-    """CUDA's `_foreach` and `_fused` ops, which optimizers and weight averages use, write through read-only pointers.
-
-    So on its way to the kernel each first asks for writable ones, as other ops do. The cache keeps this registered.
-    """
-    library, key = torch.library.Library("aten", "IMPL"), torch._C.DispatchKey.BackendSelect
-
-    def announce(op: Any, keys: Any, written: list[Tensor], *args: Any, **kwargs: Any) -> None:
-        for tensor in written:
-            if is_unwritten(tensor):
-                tensor.data_ptr()
-        op.redispatch(keys.remove(key), written, *args, **kwargs)
-
-    for full_name in torch._C._dispatch_get_all_op_names():
-        if found := re.fullmatch(r"aten::(_(?:foreach|fused)_\w+_)(?:\.(\w+))?", full_name):
-            op = getattr(getattr(torch.ops.aten, found[1]), found[2] or "default")
-            library.impl(op, functools.partial(announce, op), key.name, with_keyset=True)
-    return library
+def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(kind, function, tree)
 
 
 def is_fake(tensor: Tensor) -> bool:
-    return type(tensor) is FakeTensor or tensor.is_meta
+    return type(tensor) is torch._subclasses.FakeTensor or tensor.is_meta
+
+
+def version_of(tensor: Tensor) -> tuple[int, int]:
+    """Its address, and how often autograd has seen it written. A tensor made in inference mode keeps no count."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def is_batched(tensor: Tensor) -> bool:
@@ -96,14 +83,6 @@ def below_autograd() -> contextlib.AbstractContextManager[Any]:
 def is_last_backward() -> bool:
     """Whether this backward pass will free the graph, so that nothing reads its saved tensors again."""
     return not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def take_saved_tensors(ctx: Any) -> tuple[Any, ...]:
-    """`ctx.saved_tensors`. Unless the graph is retained, the node lets go of them now, and not when it has finished."""
-    tensors = ctx.saved_tensors
-    if not torch.compiler.is_compiling():
-        ctx.maybe_clear_saved_tensors()
-    return tensors
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -151,8 +130,9 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    forward = _modules._global_forward_hooks or _modules._global_forward_pre_hooks
-    return bool(forward or _modules._global_backward_hooks or _modules._global_backward_pre_hooks)
+    module = nn.modules.module
+    forward = module._global_forward_hooks or module._global_forward_pre_hooks
+    return bool(forward or module._global_backward_hooks or module._global_backward_pre_hooks)
 
 
 def children(module: nn.Module) -> dict[str, Any]:

@@ -1,0 +1,130 @@
+"""With `query_mask`, the blocks leave the padding out, and give what the padded form gives."""
+
+import functools
+
+import pytest
+import torch
+
+import gpt1_kernels
+from gpt1_kernels import reference
+from gpt1_kernels.block import packing
+from gpt1_kernels.support import can_read_back, static_shapes
+from tests.kernels.stacks import Stack, gradients
+from tests.kernels.support import DEVICE, as_leaves
+
+pytestmark = pytest.mark.unchecked
+close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=2e-4)
+
+
+def rows(*lines):
+    return torch.tensor([[int(digit) for digit in line] for line in lines], device=DEVICE)
+
+
+# Padding on the right, on the left, in holes, everywhere and nowhere.
+KEYS = rows("1110000000000000", "0000000000011111", "1001100010000100", "0000000000000000", "1111111111111111").bool()
+QUERIES = rows(
+    "1111100000000000", "0100000000000000", "0000000000000000", "0010000000000000", "0000000000000000"
+).bool()
+# In the third row, two documents with one id meet once the padding has left.
+DOCUMENTS = rows("0011111111111111", "1111111111111222", "0110011100000000", "0000000000000000", "0000000111111111")
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """How many positions each call computed."""
+    sizes, packed = [], packing.packed
+
+    def note(key_mask, *args, **options):
+        found = packed(key_mask, *args, **options)
+        sizes.append(key_mask.numel() if found.rows is None else len(found.rows))
+        return found
+
+    monkeypatch.setattr(packing, "packed", note)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("stack", "options"),
+    [
+        (Stack(2, apart=True, transposed=True, causal=False), {"query_mask": KEYS}),
+        (Stack(1, causal=False), {"query_mask": QUERIES, "document_ids": DOCUMENTS, "max_tokens": 40}),
+        (Stack(2, pre_norm=True), {"query_mask": QUERIES, "document_ids": DOCUMENTS, "recompute": True}),
+    ],
+    ids=["BERT", "masked queries, with a bound", "GPT-2 on documents"],
+)
+def test_any_mask_gives_what_the_padded_form_does(stack, options, backend, computed):
+    inputs, kept = as_leaves(stack.inputs(*KEYS.shape)), (KEYS | options["query_mask"])[..., None]
+    ours, theirs = [], []
+    out = stack(gpt1_kernels, inputs, key_mask=KEYS, hidden_states=ours, **options)
+    true = stack(reference, inputs, key_mask=KEYS, document_ids=options.get("document_ids"), hidden_states=theirs)
+    close(ours, [state * kept for state in theirs])
+    close(gradients(out, inputs), gradients(true * kept, inputs))
+    is_rounded = backend == "triton" or DEVICE.type == "cuda"
+    assert computed == [64 if is_rounded else options.get("max_tokens", int(kept.sum()))]
+
+
+def test_under_static_shapes_nothing_is_read_back_and_the_result_is_the_same(backend, computed, monkeypatch):
+    stack = Stack(1, causal=False)
+    run = functools.partial(stack, gpt1_kernels, stack.inputs(*KEYS.shape), key_mask=KEYS.long(), query_mask=QUERIES)
+    unpadded = run()
+    monkeypatch.delattr(packing, "count_kept")
+    with static_shapes():
+        assert not can_read_back(KEYS)
+        close(run(), unpadded)
+    assert can_read_back(KEYS) and computed[0] < computed[1] == KEYS.numel()
+
+
+@pytest.mark.parametrize("value", [False, True])
+def test_a_batch_of_padding_alone_and_one_with_none(value, backend, computed):
+    stack, mask = Stack(1, causal=False), torch.full_like(KEYS, value)
+    inputs = as_leaves(stack.inputs(*KEYS.shape))
+    out = stack(gpt1_kernels, inputs, key_mask=mask, query_mask=mask)
+    close(gradients(out, inputs), gradients(stack(reference, inputs) * value, inputs))
+    assert (computed == [mask.numel()]) == value
+
+
+def test_a_broken_promise_is_an_error():
+    with pytest.raises(ValueError, match="holds 29; max_tokens promised 20 positions at most"):
+        packing.packed(KEYS.cpu(), None, KEYS.cpu(), max_tokens=20, few_sizes=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_does_not_keep_its_own_batchs_count(monkeypatch):
+    monkeypatch.setenv("GPT1_BACKEND", "torch")
+    stack = Stack(1, causal=False)
+    inputs = stack.inputs(*KEYS.shape)
+
+    def run(mask):
+        return stack(gpt1_kernels, inputs, key_mask=mask, query_mask=mask)
+
+    close(torch.jit.trace(run, QUERIES)(KEYS), run(KEYS))
+
+
+def test_counts_round_up_to_few_sizes_and_waste_little():
+    sizes = {count: packing._round_up(count) for count in range(16_385)}
+    assert all(count <= size <= max(count + 64, 1.125 * count) for count, size in sizes.items())
+    assert len(set(sizes.values())) <= 48
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_tokens", [None, 40])
+def test_a_graph_follows_each_replays_mask(max_tokens):
+    stack, mask = Stack(2, apart=True, transposed=True, causal=False, adapted=("v",)), QUERIES.clone()
+    inputs = as_leaves(stack.inputs(*KEYS.shape))
+    blocks, upstream = stack.blocks(inputs), torch.randn_like(inputs["x"])
+
+    def run(ops, **options):
+        with torch.autocast("cuda", torch.float16, cache_enabled=False):
+            out = ops.transformer_blocks(inputs["x"], blocks, stack.config, key_mask=mask, query_mask=mask, **options)
+        return out.detach(), *torch.autograd.grad(out, [inputs["x"], inputs["v_0_a"], inputs["k_1_weight"]], upstream)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), static_shapes():
+        run(gpt1_kernels, max_tokens=max_tokens)
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = run(gpt1_kernels, max_tokens=max_tokens)
+    mask.copy_(KEYS)
+    graph.replay()
+    for ours, true in zip(replayed, run(reference), strict=True):
+        assert (ours - true).norm() < 0.01 * true.norm()
