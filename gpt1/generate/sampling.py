@@ -31,8 +31,8 @@ class Chooser:
         return ids
 
     def check(self) -> None:
-        if False in (chose := (self._lowest > -torch.inf).tolist()):
-            raise ValueError(NO_CHOICE.format(row=chose.index(False)))
+        if True in (failed := (self._lowest.isnan() | self._lowest.isneginf()).tolist()):
+            raise ValueError(NO_CHOICE.format(row=failed.index(True)))
 
 
 def sampling_weights(
