@@ -8,13 +8,13 @@ from typer import Argument, Option
 
 from gpt1 import tasks
 from gpt1.messages import PlainConsole
-from gpt1.tasks.predicting.scoring import class_table, score_table
+from gpt1.tasks.predicting.scoring import print_scores
 
 Model = Annotated[str, Argument(help="A fine-tuned folder; or a pretrained model, with --task.")]
 Data = Annotated[Path, Argument(help="A folder of splits, or one file with the columns that were trained on.")]
 TaskName = Annotated[str | None, Option(help="For zero-shot: cola, sst2, race or storycloze.")]
-Threshold = Annotated[float | None, Option(help="For zero-shot cola: a mean log-probability; by default the median.")]
-Encoding = Annotated[str | None, Option(help="DATA's encoding; by default UTF-8, UTF-16 or Windows-1252.")]
+Threshold = Annotated[float | None, Option(help="For zero-shot cola: a mean log-probability. evaluate prints one.")]
+Encoding = Annotated[str | None, Option(help="DATA's encoding, where it is not UTF-8 or UTF-16.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[str, Option(help="auto, fp32, bf16 or fp16.")]
 
@@ -44,7 +44,4 @@ def evaluate(
     console = PlainConsole()
     if isinstance(predictor, tasks.ZeroShot):
         console.print("Zero-shot: the model has not been fine-tuned.")
-    console.print(score_table(predictor.task, scores))
-    for name, figures in scores.items():
-        if "classes" in figures:
-            console.print(class_table(name, figures["classes"]))
+    print_scores(console, predictor.task, scores)

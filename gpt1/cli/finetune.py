@@ -44,7 +44,7 @@ def finetune(
     batch_size: Annotated[int, _setting("Examples in an update, over all processes.")] = Settings.batch_size,
     lr: Annotated[float | None, _setting("The peak learning rate: 6.25e-5, or more for a small model.")] = None,
     warmup: Annotated[float | None, _setting("Its share of the updates: 0.002, or from scratch 0.1.")] = None,
-    lm_weight: Annotated[float, _setting("λ, on the language-model loss; 0 turns it off.")] = Settings.lm_weight,
+    lm_weight: Annotated[float | None, _setting("λ, on the language-model loss: 0.5, or from scratch 0.")] = None,
     dropout: Annotated[float, _setting("Before the head.")] = Settings.dropout,
     model_dropout: Annotated[float | None, _setting("Inside the model; by default, its own rates.")] = None,
     lm_mean: Annotated[str | None, _setting("The next-token loss is a mean by: sequence (default) or token.")] = None,
@@ -64,42 +64,13 @@ def finetune(
     bf16_allreduce: Annotated[bool, Option("--bf16-allreduce", help=BF16_ALLREDUCE)] = False,
 ) -> None:
     """Fine-tune on one of the paper's tasks or on your own data. The same command continues an interrupted run."""
+    options = dict(locals())  # each flag has the name of the Python argument
     if os.environ.get("RANK", "0") != "0":  # under torchrun every process reads the files, and one reports on them
         logging.getLogger("gpt1").setLevel(logging.ERROR)
-    lists = {"text": text, "choices": choices, "labels": labels, "header": header}
-    columns: dict[str, Any] = {name: _names(values) for name, values in lists.items()}
-    columns |= {"label": label, "regression": regression, "metric": metric}
-    tasks.finetune(
-        _describe(task, {name: value for name, value in columns.items() if value}),
-        data,
-        out,
-        model=model,
-        preset=preset,
-        dev=dev,
-        encoding=encoding,
-        device=device,
-        micro_batch_size=micro_batch_size,
-        save_minutes=save_minutes,
-        tensorboard=tensorboard,
-        cuda_graph=cuda_graph,
-        ddp_graph=ddp_graph,
-        bf16_allreduce=bf16_allreduce,
-        epochs=epochs,
-        batch_size=batch_size,
-        lr=lr,
-        warmup=warmup,
-        lm_weight=lm_weight,
-        dropout=dropout,
-        model_dropout=model_dropout,
-        lm_mean=lm_mean,
-        transfer_layers=transfer_layers,
-        weight_decay=weight_decay,
-        clip=clip,
-        context=context,
-        limit=limit,
-        precision=precision,
-        seed=seed,
-    )
+    columns = {name: _names(options.pop(name)) for name in ("text", "choices", "labels", "header")}
+    columns |= {name: options.pop(name) for name in ("label", "regression", "metric")}
+    options["task"] = _describe(task, {name: value for name, value in columns.items() if value})
+    tasks.finetune(**options)
 
 
 def _names(values: list[str] | None) -> list[str] | None:

@@ -31,10 +31,10 @@ class TaskModel(nn.Module):
         """[N, classes], or [N, K] for choices, in full precision."""
         return self._outputs(self._hidden(batch), batch["ends"])
 
-    def loss(
+    def losses(
         self, batch: Mapping[str, Tensor], examples: int | Tensor, next_tokens: int | Tensor, lm_weight: float
-    ) -> Tensor:
-        """task + λ × language modelling. The counts are a whole update's, so that the losses of its parts add up.
+    ) -> dict[str, Tensor]:
+        """`loss`, which is `task_loss` + λ × `lm_loss`. The counts are a whole update's, so that its parts add up.
 
         Where the batch has `next_weights`, [rows, T], each next token counts by its weight, in `next_tokens` too.
         """
@@ -45,7 +45,7 @@ class TaskModel(nn.Module):
         else:
             loss = F.cross_entropy(outputs, targets.long(), reduction="sum") / examples
         if not lm_weight:
-            return loss
+            return {"loss": loss, "task_loss": loss}
         next_ids = batch["next_ids"]
         lm_loss = language_model_loss(
             hidden,
@@ -56,7 +56,11 @@ class TaskModel(nn.Module):
             weights=batch.get("next_weights"),
             max_labels=next_ids.numel() - len(targets),  # an extract token predicts nothing
         )
-        return loss + lm_loss * (lm_weight / next_tokens)
+        lm_loss = lm_loss / next_tokens
+        return {"loss": loss + lm_weight * lm_loss, "task_loss": loss, "lm_loss": lm_loss}
+
+    def loss(self, batch: Mapping[str, Tensor], examples: int, next_tokens: int, lm_weight: float) -> Tensor:
+        return self.losses(batch, examples, next_tokens, lm_weight)["loss"]
 
     def _hidden(self, batch: Mapping[str, Tensor]) -> Tensor:
         return self.gpt.transformer(batch["input_ids"], document_ids=batch["document_ids"]).last_hidden_state

@@ -16,14 +16,16 @@ TASKS = {task.name: task for task in (
     Task(
         "classification", ("sentence",), labels=_BINARY, header=("source", "label", "mark", "sentence"),
         files={"train": ("**/in_domain_train.tsv",), "dev": ("**/*_domain_dev.tsv",)},
+        class_names=("unacceptable", "acceptable"),
         name="cola", metric="matthews", glue=True, zero_shot="threshold", paper={"": 45.4},
     ),
     Task(
-        "classification", ("sentence",), labels=_BINARY,
+        "classification", ("sentence",), labels=_BINARY, class_names=("negative", "positive"),
         name="sst2", glue=True, zero_shot="very", paper={"": 91.3},
     ),
     Task(
         "similarity", ("#1 String", "#2 String"), "Quality", labels=_BINARY,
+        class_names=("not_equivalent", "equivalent"),
         name="mrpc", metric="f1", glue=True, paper={"": 82.3},
     ),
     Task(
@@ -32,6 +34,7 @@ TASKS = {task.name: task for task in (
     ),
     Task(
         "similarity", ("question1", "question2"), "is_duplicate", labels=_BINARY,
+        class_names=("not_duplicate", "duplicate"),
         name="qqp", metric="f1", glue=True, paper={"": 70.3},
     ),
     Task(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpt1.io.columns import Columns, Row, plain, record_rows
-from gpt1.io.frames import is_missing, records
+from gpt1.io.frames import class_names, is_missing, records
 
 KINDS = ("classification", "entailment", "similarity", "multiple-choice")
 MAX_CHOICES = 1000
@@ -21,36 +21,63 @@ HUB_COLUMNS = {  # by task: the publisher's name for a column, and the Hugging F
 
 
 class Example(NamedTuple):
-    texts: tuple[str, ...]  # one text, a pair, or the parts of a question's context
-    label: str | float | None = None  # a class or a choice by its name in the data, or a score
+    """One input, with its label if it has one.
+
+    Attributes:
+        texts: One text, a pair, or the parts of a question's context.
+        label: A class or a choice by its name in the data, or a score.
+        choices: A question's possible answers.
+        id: The row's own, where the file has one.
+        group: A part of the split that is also scored alone.
+        source: The file and line, for messages.
+        class_names: Where `label` is an id under a `datasets.ClassLabel`, the names of the ids.
+    """
+
+    texts: tuple[str, ...]
+    label: str | float | None = None
     choices: tuple[str, ...] = ()
-    id: str = ""  # the row's own, where the file has one
-    group: str = ""  # a part of the split that is also scored alone
-    source: str = ""  # the file and line, for messages
+    id: str = ""
+    group: str = ""
+    source: str = ""
+    class_names: Sequence[str] = ()
 
 
 Input = Example | str | Sequence[str] | Mapping[str, Any]  # a mapping is a row, by column name
 
 
 class Prediction(NamedTuple):
+    """The `label` or score; its probability, `confidence`, if it has one; and whether the input was `cut` to fit."""
+
     label: str | float
-    confidence: float | None  # the label's probability, where there is one
-    cut: bool  # whether the input was too long for the context
+    confidence: float | None
+    cut: bool
 
 
 @dataclass(frozen=True)
 class Task:
-    """Your own data needs the first three fields. The later ones describe the paper's tasks."""
+    """A kind of input, and the columns that hold it. Your own data needs `kind`, `text` and perhaps `label`.
+
+    Attributes:
+        kind: "classification", "entailment", "similarity" or "multiple-choice".
+        text: The text column, the two of a pair, or the parts of a question's context.
+        label: The label column.
+        choices: A column for each choice, or one JSON key that holds a list.
+        labels: The names of the classes, or of the choices in order. By default they come from the data.
+        regression: Whether the labels are scores.
+        metric: Picks the best epoch. By default it is accuracy, or pearson for regression.
+        header: The columns of a file that has no header line.
+    """
 
     kind: str
     text: tuple[str, ...]
     label: str = "label"
-    choices: tuple[str, ...] = ()  # a column for each choice, or one JSON key that holds a list
-    labels: tuple[str, ...] = ()  # the names of the classes, or of the choices in order; by default from the data
+    choices: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
     regression: bool = False
-    metric: str = ""  # picks the best epoch; by default accuracy, or pearson for regression
-    header: tuple[str, ...] = ()  # the columns of a file that has no header line
+    metric: str = ""
+    header: tuple[str, ...] = ()
 
+    # The rest describe the paper's tasks.
     name: str = "custom"
     files: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # split -> globs, tried before SPLIT.tsv etc.
     dev: tuple[str, ...] = ("dev",)  # the splits that pick the best epoch
@@ -61,6 +88,7 @@ class Task:
     glue: bool = False  # the test labels are secret
     zero_shot: str = ""  # the heuristic's name, where the kind alone does not give one
     paper: Mapping[str, float] = field(default_factory=dict)  # test scores; "" for the whole, else by split or group
+    class_names: Sequence[str] | None = ()  # where `labels` are ids, their `ClassLabel` names; None to read no names
 
     def __post_init__(self) -> None:
         for name in ("text", "choices", "labels", "header"):
@@ -100,11 +128,11 @@ class Task:
 
         A row's label column is read if `labelled`.
         """
-        examples = []
+        examples, names = [], class_names(items)
         for number, item in enumerate([items] if isinstance(items, str | Example) else records(items)):
             source = f"example {number}"
             if isinstance(item, Mapping):
-                (row,) = record_rows([(source, item)], self.columns(labelled))
+                (row,) = record_rows([(source, item)], self.columns(labelled), names)
                 examples += [example for example, _ in self.parse(row, labelled)]
             else:
                 example, given = (item, item.texts) if isinstance(item, Example) else (Example(()), item)
@@ -118,6 +146,7 @@ class Task:
         source, parsed = row.source, []
         id_column = next((name for name in _ID_COLUMNS if name in row.cells and name not in self.text), None)
         own_id = str(row.cells[id_column]).strip() if id_column and not is_missing(row.cells[id_column]) else ""
+        names = row.class_names.get(self.label, ()) if labelled and self.class_names is not None else ()
         used = {*self.text, *self.choices, id_column}
         for cells in _unnest(row.cells, self.nested, source) if self.nested else [row.cells]:
             choices = [_text(item, repr(name), source) for name in self.choices for item in _listed(cells[name])]
@@ -126,7 +155,7 @@ class Task:
             texts = tuple(_text(cells[name], repr(name), source) for name in self.text)
             label = _text(cells[self.label], repr(self.label), source) if labelled else None
             unused = {name: cell for name, cell in cells.items() if name not in used}
-            example = Example(texts, label, tuple(choices), own_id, group, source)
+            example = Example(texts, label, tuple(choices), own_id, group, source, names)
             parsed.append((self._checked(example), unused | row.others))
         return parsed
 

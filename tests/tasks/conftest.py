@@ -1,10 +1,12 @@
 import sys
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from gpt1 import GPT, Config, Tokenizer, cli
+from gpt1.training.plot import chart
 from tests.tasks.support import WORDS
 
 
@@ -31,6 +33,28 @@ def pretrained(tmp_path_factory, tokenizer):
     GPT(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _no_curves(request, monkeypatch):
+    """Drawing takes longer than a tiny run, so only the tests that look at the charts do it."""
+    if "drawn" not in request.fixturenames:
+        monkeypatch.setattr("gpt1.tasks.finetuning.job.plot_log", lambda path, panels: None)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """Each chart's axes, by file name."""
+    charts = {}
+
+    @contextmanager
+    def watched(path, *labels):
+        with chart(path, *labels) as charts[path.name]:
+            yield charts[path.name]
+
+    for module in "tasks.finetuning.reproduction", "training.plot":
+        monkeypatch.setattr(f"gpt1.{module}.chart", watched)
+    return charts
 
 
 class Ended(NamedTuple):

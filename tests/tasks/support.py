@@ -1,5 +1,6 @@
 """A small task of each kind, which a tiny model can learn."""
 
+import json
 import random
 
 from gpt1.tasks import Example, Task
@@ -35,3 +36,7 @@ def examples(kind, count, seed=0):
             texts = (text(), text(("bad", "good")[number % 2]))[kind == "classification" :]
             made.append(Example(texts, ((1000.0, 3000.0) if kind == "regression" else ("no", "yes"))[number % 2]))
     return made
+
+
+def logged(folder, name):
+    return [json.loads(line)[name] for line in (folder / "metrics.jsonl").read_text().splitlines()]

@@ -61,7 +61,7 @@ def test_a_papers_task_from_training_to_a_glue_submission(gpt1, pretrained, tmp_
     data, out = layouts.write("cola", tmp_path / "CoLA"), tmp_path / "out"
     for printed in gpt1("finetune", "CoLA", data, "--model", pretrained, "--out", out), gpt1("evaluate", out, data):
         score = 100 * json.loads((out / "results.json").read_text())["matthews"]
-        assert re.search(rf"matthews +paper.*\n.*\n *dev +4 +0 +{score:.1f} +45\.4", printed.out)
+        assert re.search(rf"matthews +majority +paper.*\n.*\n *dev +4 +0 +{score:.1f} +0\.0 +45\.4", printed.out)
     gpt1("predict", out, data, "--format", "glue", "--out", tmp_path / "CoLA.tsv")
     assert re.fullmatch(r"index\tprediction\n0\t[01]\n1\t[01]\n2\t[01]\n3\t[01]\n", (tmp_path / "CoLA.tsv").read_text())
 
@@ -107,7 +107,7 @@ def test_text_stays_text_in_a_spreadsheet(gpt1, moods, tmp_path):
 def test_zero_shot(gpt1, pretrained, tmp_path, task):
     printed = gpt1("evaluate", pretrained, layouts.write(task, tmp_path), "--task", task).out
     assert "Zero-shot" in printed
-    assert re.search(rf"dev +4 +0 +-?\d+\.\d +{tasks.TASKS[task].paper['']}", printed)
+    assert re.search(rf"dev +4 +0 +-?\d+\.\d +\d+\.0 +{tasks.TASKS[task].paper['']}", printed)
 
 
 def test_a_predicted_choice_comes_with_its_text(gpt1, pretrained, tmp_path):
@@ -132,6 +132,8 @@ def test_a_predicted_choice_comes_with_its_text(gpt1, pretrained, tmp_path):
         ("evaluate {pretrained} {data} --task sst2 --threshold -3", "a threshold is only for zero-shot cola"),
         ("evaluate {pretrained} {data} --task cola --threshold nan", "threshold is nan"),
         ("evaluate {pretrained} {data} --task cola --threshold 3", "threshold is 3.0"),
+        ("predict {pretrained} {data} --task cola --lines", "zero-shot cola needs --threshold"),
+        ("evaluate nobody/nothing {data}", "is not a folder, and the hub did not supply it"),
         ("evaluate {moods} {data} --task sst2", "was fine-tuned for custom, not for sst2"),
         ("evaluate {moods} {data}", "line 2: 'Mood' is 'Cross'; it must be one of Happy, Très triste"),
         ("evaluate {moods} {tmp}", "has no dev or test split to score"),
@@ -166,6 +168,16 @@ def test_one_input_a_line(gpt1, moods, tmp_path, name, flags, first):
     (tmp_path / name).write_bytes(f'{first}\r\n\r\n"bad\tmat\r\n\r\n'.encode())
     rows = map(json.loads, gpt1("predict", moods, tmp_path / name, "--format=jsonl", *flags).out.splitlines())
     assert [row["Review"] for row in rows] == [first, "", '"bad\tmat']
+
+
+def test_a_line_that_spells_the_columns_name_is_no_header(gpt1, moods, tmp_path):
+    lines = ["great film", "loved it", "Review", "bad", "awful"]
+    for name in "new.txt", "new.csv":
+        (tmp_path / name).write_text("\n".join(lines))
+    assert "pass --lines" in gpt1("predict", moods, tmp_path / "new.csv", status=None).status
+    for arguments in [tmp_path / "new.txt"], [tmp_path / "new.csv", "--lines"]:
+        rows = map(json.loads, gpt1("predict", moods, *arguments, "--format=jsonl").out.splitlines())
+        assert [row["Review"] for row in rows] == lines
 
 
 def test_predictions_have_each_probability_and_the_inputs_own_columns(gpt1, moods, tmp_path):

@@ -7,8 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,10 +17,10 @@ import gpt1
 from gpt1 import tasks
 from gpt1.tasks import Example, Predictor, Task
 from gpt1.tasks.finetuning.job import TaskJob
-from gpt1.tasks.finetuning.settings import Settings
-from gpt1.training.presets import PRESETS, suited_to
+from gpt1.tasks.finetuning.settings import Settings, defaults_for
+from gpt1.training.presets import PRESETS
 from gpt1.training.world import World
-from tests.tasks.support import KINDS, examples
+from tests.tasks.support import KINDS, examples, logged
 
 
 @pytest.fixture
@@ -39,13 +37,9 @@ def weights(folder):
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
-def logged(folder, name):
-    return [json.loads(line)[name] for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
 def test_the_defaults_are_the_papers():
     settings = Settings()
-    recipe = settings.recipe(examples=320_000, preset_lr=None)
+    recipe = settings.recipe(examples=320_000)
     assert (settings.batch_size, settings.epochs, settings.lm_weight, settings.dropout) == (32, 3, 0.5, 0.1)
     assert (recipe.steps, recipe.warmup, recipe.lr, recipe.schedule) == (30_000, 60, 6.25e-5, "linear")
     assert (recipe.weight_decay, recipe.clip) == (0.01, 1)
@@ -75,10 +69,19 @@ def test_swapping_a_pair_changes_nothing(kind, finetune, tmp_path):
     assert {prediction.cut for prediction in predictions} == {True, False}
 
 
-def test_from_scratch_at_a_quarter_of_the_presets_rate(finetune, tmp_path):
+def test_from_scratch_at_a_quarter_of_the_presets_rate_and_on_the_tasks_loss_alone(finetune, tmp_path):
     finetune(model=None, preset="tiny", lr=None, epochs=1)
     assert max(logged(tmp_path / "out", "lr")) == pytest.approx(PRESETS["tiny"].lr / 4)
-    assert len(tasks.load(tmp_path / "out").tokenizer.encode("good cat")) == 2
+    predictor = tasks.load(tmp_path / "out")
+    assert len(predictor.tokenizer.encode("good cat")) == 2
+    assert min(predictor.specials) >= len(predictor.tokenizer)  # so no text can spell one
+    assert logged(tmp_path / "out", "loss") == logged(tmp_path / "out", "task_loss")
+
+
+@pytest.mark.exhaustive
+def test_from_scratch_the_defaults_learn_sst2(data, tmp_path):
+    results = tasks.finetune("sst2", data / "tasks/SST-2", tmp_path, preset="tiny", limit=4000)
+    assert results["accuracy"] > results["majority_score"] + 0.15
 
 
 def test_an_epoch_sees_each_example_once_in_a_new_order():
@@ -141,8 +144,8 @@ def test_a_resumed_run_ends_as_one_left_alone(stop, finetune, tmp_path, monkeypa
     with pytest.raises(SystemExit):
         finetune(**options)
     assert (tmp_path / "out/checkpoint.safetensors").exists() == (stop == "interrupted")
-    with pytest.raises(ValueError, match=r"lm_weight is 0, but was 0\.5"):
-        finetune(**options, lm_weight=0)
+    with pytest.raises(ValueError, match=r"lm_weight is 0\.5, but was 0"):
+        finetune(**options, lm_weight=0.5)
     assert finetune(**options) == alone == finetune(**options)
     assert next(calls) == (7 if stop == "interrupted" else 12)
     assert logged(tmp_path / "out", "loss") == logged(tmp_path / "alone", "loss")
@@ -158,7 +161,7 @@ def test_a_run_that_resumes_on_another_backend_is_told_so(backend, finetune, mon
         return loss(*arguments)
 
     with monkeypatch.context() as first, pytest.raises(SystemExit):
-        first.setattr("gpt1.tasks.finetuning.run.backend_name", lambda device: backend)
+        first.setattr("gpt1.training.loop.backend_name", lambda *arguments: backend)
         first.setattr(TaskJob, "loss", interrupted_loss)
         finetune(**options)
     monkeypatch.setenv("GPT1_BACKEND", "torch")
@@ -195,7 +198,7 @@ def test_a_fine_tuned_model_can_be_fine_tuned_again(finetune, tmp_path, caplog):
     assert "first has a head for classification, so a new head is trained" in caplog.text
     tasks.finetune(
         Task("classification", "text"),
-        [{"text": "a", "label": n} for n in "xyxy"],
+        [{"text": text, "label": label} for text, label in zip("abcd", "xyxy", strict=True)],
         tmp_path / "third",
         model=tmp_path / "first",
         epochs=1,
@@ -242,7 +245,7 @@ def test_bad_input_is_refused_before_anything_is_written(finetune, tmp_path, opt
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("task.json", '{"format": 2}', "has format 2; this release reads up to 1"),
+        ("task.json", '{"format": 3}', "has format 3; this release reads up to 2"),
         ("task.json", '{"format": 1, "ta', r"task\.json is damaged"),
         ("head.safetensors", "", r"head\.safetensors is damaged"),
     ],
@@ -254,23 +257,9 @@ def test_a_damaged_or_newer_folder_is_named(finetune, tmp_path, name, content, m
         tasks.load(tmp_path / "out")
 
 
-def test_a_run_that_the_first_release_began_goes_on_with_its_token_mean_and_learning_rate(tmp_path):
-    """Commit 30ae34a wrote `released_run`, stopped after step 2. Left alone, it logged these losses."""
-    losses = [3.26609, 3.67069, 3.32076, 3.25332, 3.53683, 3.45754]
-    folder = shutil.copytree(Path(__file__).with_name("released_run"), tmp_path / "old")
-    options = {"model": folder / "model", "batch_size": 4, "epochs": 2, "dropout": 0, "device": "cpu"}
-    finetune = partial(tasks.finetune, Task("classification", "text"), folder / "data.csv", **options)
-    with pytest.raises(ValueError, match="lm_mean is sequence, but was token"):
-        finetune(folder / "run", lm_mean="sequence")
-    finetune(folder / "run")
-    assert logged(folder / "run", "loss") == pytest.approx(losses, rel=1e-5)
-    finetune(tmp_path / "new", lr=6.25e-5)
-    assert logged(tmp_path / "new", "loss")[2:] != pytest.approx(losses[2:], rel=1e-3)
-
-
 @pytest.mark.parametrize(("width", "lr"), [(32, 1e-3), (384, 1.5e-4), (768, 6.25e-5), (1024, 6.25e-5)])
 def test_the_default_learning_rate_suits_the_width(width, lr):
-    assert PRESETS[suited_to(gpt1.Config(n_embd=width, n_head=2))].finetune_lr == lr
+    assert defaults_for(gpt1.Config(n_embd=width, n_head=2)) == {"lr": lr}
 
 
 def test_a_small_model_trains_at_its_own_learning_rate_and_logs_to_tensorboard(finetune, tmp_path):
@@ -282,7 +271,7 @@ def test_a_small_model_trains_at_its_own_learning_rate_and_logs_to_tensorboard(f
     assert [point.value for point in curves.Scalars("dev_accuracy")] == pytest.approx(results["epochs"])
 
 
-@pytest.mark.parametrize("name", ["results.json", "head.safetensors", "tokenizer_config.json", "task.json"])
+@pytest.mark.parametrize("name", ["results.json", "head.safetensors", "tokenizer_config.json", "task.json", "loss.png"])
 def test_somebody_elses_file_is_not_overwritten(finetune, tmp_path, name):
     (tmp_path / name).write_text('{"mine": 1}')
     with pytest.raises(ValueError, match=name):
@@ -325,13 +314,36 @@ def test_only_the_first_layers_are_transferred(tokenizer, finetune, tmp_path):
 
 
 def test_texts_that_the_vocabulary_cannot_spell_are_reported_once(pretrained, tmp_path, caplog):
-    rows = [Example(("и и и cat",), "no"), Example(("и и и dog",), "yes")] * 3
-    tasks.finetune(KINDS["classification"], rows, tmp_path, model=pretrained, epochs=2)
+    rows = [Example(("и и и cat",), "no"), Example(("и и и dog",), "yes")]
+    tasks.finetune(KINDS["classification"], rows, tmp_path, model=pretrained, dev=rows, epochs=2)
     assert caplog.text.count("75% of the tokens are unknown") == 1
     tasks.load(tmp_path).predict(["и"])
     assert "100% of the tokens are unknown" in caplog.text
 
 
-def test_a_dev_set_that_is_trained_on_is_reported(finetune, caplog):
-    finetune(dev=examples("classification", 16), epochs=1)
-    assert "16 of the 16 dev examples are also trained on" in caplog.text
+@pytest.mark.parametrize("kind", ["classification", "regression", "choice"])
+def test_the_two_losses_and_the_dev_figures_are_logged_and_drawn(kind, finetune, tmp_path, drawn):
+    """With one batch, no learning and no dropout, the training set's loss as a dev set is its task loss."""
+    lines, options = [], {"lr": 0, "dropout": 0, "epochs": 2, "micro_batch_size": 3, "precision": "fp32"}
+    results = finetune(kind, count=8, dev=examples(kind, 8), on_log=lines.append, **options)
+    assert lines == [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    metric = f"dev_{results['metric']}"
+    for line in lines:
+        assert line["loss"] == pytest.approx(line["task_loss"] + 0.5 * line["lm_loss"])
+        assert line["dev_loss"] == pytest.approx(line["task_loss"], rel=1e-4)
+        assert (line[metric], line.get("dev_majority_score")) == (results["epochs"][0], results.get("majority_score"))
+    panels = [{curve.get_label(): list(curve.get_ydata()) for curve in axes.lines} for axes in drawn["loss.png"]]
+    for panel, name in (0, "task_loss"), (0, "dev_loss"), (1, "lm_loss"), (2, metric):
+        assert panels[panel][name] == [line[name] for line in lines]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["classification", "choice"])
+def test_a_graphed_run_in_the_gpus_16_bits_follows_a_cpus(kind, finetune, tmp_path):
+    options = {"count": 8, "dev": examples(kind, 8, seed=1), "batch_size": 1, "lr": 1e-3, "dropout": 0, "epochs": 1}
+    for device in "cpu", "cuda":
+        finetune(kind, device, device=device, **options)
+    for name in "task_loss", "lm_loss":
+        assert logged(tmp_path / "cuda", name) == pytest.approx(logged(tmp_path / "cpu", name), abs=0.05)
+    ours, theirs = (tasks.load(tmp_path / "cuda", device=name).predict(options["dev"]) for name in ("cuda", "cpu"))
+    assert [one.confidence for one in ours] == pytest.approx([one.confidence for one in theirs], abs=0.02)

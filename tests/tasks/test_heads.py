@@ -36,7 +36,7 @@ def packed_loss(model, encoded, settings, as_on_a_gpu):
     if as_on_a_gpu:
         assert (batch["document_ids"] < 0).any()
         totals = {name: torch.tensor(count, device=device) for name, count in totals.items()}
-    return job.loss(model, batch, totals)
+    return job.loss(model, batch, totals)["loss"]
 
 
 def papers_loss(kind, model, encoded, settings):

@@ -1,11 +1,12 @@
 """The 12 tasks: on made-up rows in their layouts, and with GPT1_TEST_DATA on the real files."""
 
 import csv
-import math
 from collections import Counter
 from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
 import gpt1
 from gpt1 import tasks
@@ -54,7 +55,7 @@ def test_each_layout_trains_and_evaluates(task, pretrained, tmp_path):
     scores = tasks.evaluate(tasks.load(tmp_path / "out"), folder)
     assert scores == {split: figures for split, figures in results["scores"].items() if split != "held_out"}
     assert scores[results["split"]]["examples"] == 4
-    assert all(0.4 < figures["paper"] < 1 for figures in scores.values())
+    assert {round(100 * figures["paper"], 1) for figures in scores.values()} == set(tasks.TASKS[task].paper.values())
 
 
 def test_ragged_snli_rows_and_those_without_a_gold_label(tmp_path, caplog):
@@ -140,12 +141,25 @@ def test_real_texts_keep_their_quotes(data, task, columns):
 
 @pytest.fixture(scope="module")
 def english(data, tmp_path_factory):
-    """Random weights, and a vocabulary in which the real texts are short."""
+    """Random weights, so large that the predictions vary, and a vocabulary in which the real texts are short."""
     folder = tmp_path_factory.mktemp("english")
     tokenizer = gpt1.Tokenizer.train((one.texts[0] for one in tasks.read("rte", data / "tasks/RTE", "dev")), 2000)
     tokenizer.save_pretrained(folder)
-    gpt1.GPT(gpt1.Config(len(tokenizer), 80, n_embd=16, n_layer=1, n_head=1)).save_pretrained(folder)
+    torch.manual_seed(0)
+    gpt1.GPT(gpt1.Config(len(tokenizer), 80, n_embd=16, n_layer=1, n_head=1, initializer_range=1)).save_pretrained(
+        folder
+    )
     return folder
+
+
+def textbook(metric, truth, predicted):
+    """Matthews' coefficient of two classes is the correlation of their 0s and 1s."""
+    if metric == "accuracy":
+        return np.mean(np.equal(truth, predicted))
+    truth, predicted = np.array(truth, float), np.array(predicted, float)
+    if metric == "f1":
+        return 2 * truth @ predicted / (truth.sum() + predicted.sum())
+    return np.corrcoef(truth, predicted)[0, 1]
 
 
 @pytest.mark.parametrize("task", REAL)
@@ -156,7 +170,11 @@ def test_real_files_train_and_evaluate(data, task, english, tmp_path):
         task, data / "tasks" / folder, tmp_path, model=english, epochs=1, limit=32, context=context
     )
     assert {split: figures["examples"] for split, figures in results["scores"].items()} == rows
-    assert math.isfinite(results[metric])
+    splits = read_splits(tasks.TASKS[task], data / "tasks" / folder)
+    scored = (splits.dev | splits.test)[results["split"]]
+    truth, predicted = [one.label for one in scored], [one.label for one in tasks.load(tmp_path).predict(scored)]
+    assert len(set(predicted)) > 1 or len(scored) <= 10  # or the metrics would be trivial
+    assert results[metric] == pytest.approx(textbook(metric, truth, predicted), abs=1e-9)
     assert results["train"]["split"] == ("dev" if "held_out" in rows else "train")
 
 

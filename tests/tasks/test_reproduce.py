@@ -3,15 +3,13 @@
 import json
 import re
 import signal
-from contextlib import contextmanager
 from statistics import median
 
 import pytest
 
 from gpt1 import tasks
 from gpt1.tasks.finetuning.job import TaskJob
-from gpt1.tasks.finetuning.reproduction import plot_analyses
-from gpt1.training.plot import chart
+from gpt1.tasks.finetuning.reproduction import PLOTS, plot_analyses
 from tests.tasks import layouts
 
 
@@ -20,21 +18,6 @@ def folder(tmp_path):
     for task, name in ("stsb", "glue/STS-B"), ("mnli", "glue/MNLI"), ("storycloze", "story_cloze"):
         layouts.write(task, tmp_path / "data" / name)
     return tmp_path / "data"
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """Each chart's axes, by file name."""
-    charts = {}
-
-    @contextmanager
-    def watched(path, *labels):
-        with chart(path, *labels) as charts[path.name]:
-            yield charts[path.name]
-
-    for module in "tasks.finetuning.reproduction", "training.plot":
-        monkeypatch.setattr(f"gpt1.{module}.chart", watched)
-    return charts
 
 
 def test_it_continues_after_an_interruption_and_prints_medians(gpt1, pretrained, folder, tmp_path, monkeypatch):
@@ -75,7 +58,7 @@ def test_the_analyses_change_one_setting_each_and_are_drawn(gpt1, pretrained, fo
     whole, bare, no_lm = (100 * row["median"] for row in json.loads((tmp_path / "summary.json").read_text())["rows"])
     assert drawn["transfer_layers.png"].lines[0].get_xydata().tolist() == [[0, bare], [1, whole]]
     assert [bar.get_width() for bar in drawn["auxiliary_loss.png"].patches] == [whole, no_lm]
-    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in drawn)
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in PLOTS)
 
 
 def test_nothing_is_drawn_without_an_analysis(tmp_path):
@@ -112,4 +95,4 @@ def test_zero_shot_scores_along_a_pretraining_run(gpt1, pretrained, folder, tmp_
         scores = [line[key] for line in lines if (key := f"zero_shot_{task}_{metric}") in line]
         assert scores[1:] == [tasks.evaluate(tasks.load(out, task), folder / name, "dev")["dev"][metric]]
         curves = {line.get_label(): line.get_xydata().tolist() for line in drawn["zero_shot.png"].lines}
-        assert curves[f"{task}_{metric}"] == [[2, 100 * scores[0]], [4, 100 * scores[1]]]
+        assert curves[f"zero_shot_{task}_{metric}"] == [[2, scores[0]], [4, scores[1]]]

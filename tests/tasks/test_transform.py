@@ -66,13 +66,6 @@ def test_cutting_equals_taking_from_the_longest_one_token_at_a_time():
         assert sorted(part.tolist() for part in kept) == [list(range(length)) for length in sorted(lengths)]
 
 
-def test_no_text_spells_a_special_token(tokenizer):
-    text = "<start> $ <$> <extract> _start_ _delimiter_ _classify_"
-    specials = Specials(*range(len(tokenizer), len(tokenizer) + 3))
-    (one,) = encode(KINDS["classification"], [Example((text,))], tokenizer, specials, 512)
-    assert one.sequences[0][1:-1].max() < len(tokenizer)
-
-
 def test_packing_keeps_each_sequence_whole_with_little_padding():
     draw = np.random.default_rng(0)
     for _ in range(100):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpt1
-from gpt1.tasks import TASKS, Example, ZeroShot
+from gpt1.tasks import TASKS, Example, ZeroShot, evaluate
 from tests.tasks.support import WORDS
 
 
@@ -40,9 +40,19 @@ def labels(predictor, examples):
 def test_cola_is_a_threshold_on_the_mean(model, tokenizer, log_probabilities):
     sentences = list(dict.fromkeys(texts(30)))[:20]
     means = torch.stack([log_probabilities(".", sentence).mean() for sentence in sentences])
-    for threshold, line in (None, means.quantile(0.5)), (float(means.quantile(0.8)),) * 2:
-        predictor = ZeroShot(TASKS["cola"], model, tokenizer, threshold)
-        assert labels(predictor, sentences) == [str(int(mean > line)) for mean in means]
+    line = float(means.quantile(0.8))
+    predictor, expected = ZeroShot(TASKS["cola"], model, tokenizer, line), [str(int(mean > line)) for mean in means]
+    assert labels(predictor, sentences) == expected == [predictor.predict(one)[0].label for one in sentences]
+
+
+def test_cola_asks_for_a_threshold_and_evaluate_gives_one(model, tokenizer, log_probabilities):
+    sentences, predictor = list(dict.fromkeys(texts(30)))[:20], ZeroShot(TASKS["cola"], model, tokenizer)
+    with pytest.raises(ValueError, match="needs --threshold"):
+        predictor.predict(sentences[0])
+    means = torch.stack([log_probabilities(".", sentence).mean() for sentence in sentences])
+    rows = [Example((sentence,), int(mean > means.median())) for sentence, mean in zip(sentences, means, strict=True)]
+    scores = evaluate(predictor, rows)["examples"]
+    assert (scores["matthews"], scores["threshold"]) == pytest.approx((1, float(means.quantile(0.5))))
 
 
 def test_sst2_compares_very_positive_with_very_negative(model, tokenizer, log_probabilities):
@@ -63,7 +73,7 @@ def test_the_answer_with_the_highest_mean_wins(name, model, tokenizer, log_proba
 
 @pytest.mark.parametrize("name", ["cola", "sst2"])
 def test_long_and_empty_texts(name, model, tokenizer):
-    predictor = ZeroShot(TASKS[name], model, tokenizer)
+    predictor = ZeroShot(TASKS[name], model, tokenizer, -5.0 if name == "cola" else None)
     assert [prediction.cut for prediction in predictor.predict(["cat " * 99, "", "cat"])] == [True, False, False]
     assert predictor.predict([]) == []
 

@@ -12,12 +12,16 @@ from gpt1.model.heads import TaskModel
 from gpt1.tasks.finetuning.settings import Settings
 from gpt1.tasks.predicting.packing import pack
 from gpt1.tasks.predicting.predictor import Predictor
-from gpt1.tasks.predicting.scoring import Scores, score
+from gpt1.tasks.predicting.scoring import score
 from gpt1.tasks.predicting.sequences import Encoded
-from gpt1.tasks.task import Example
+from gpt1.tasks.task import Example, Prediction
 from gpt1.training.job import Job
+from gpt1.training.plot import plot_log
 from gpt1.training.run import Run
 from gpt1.training.world import World
+
+PLOT = "loss.png"
+_LEAST_PROBABILITY = 1e-45  # below it, fp32 gives 0
 
 
 class TaskJob(Job):
@@ -48,25 +52,44 @@ class TaskJob(Job):
     def collate(self, examples: Sequence[Encoded]) -> dict[str, Tensor]:
         return pack(examples, mean_per_sequence=self.settings.lm_mean == "sequence", longest=self._longest)
 
-    def loss(self, model: TaskModel, batch: dict[str, Tensor], totals: Mapping[str, Any]) -> Tensor:
-        return model.loss(batch, totals["examples"], totals["next_tokens"], self.settings.lm_weight)
+    def loss(self, model: TaskModel, batch: dict[str, Tensor], totals: Mapping[str, Any]) -> dict[str, Tensor]:
+        return model.losses(batch, totals["examples"], totals["next_tokens"], self.settings.lm_weight)
 
     def evaluate(self, model: TaskModel, step: int) -> dict[str, float]:
-        metric = self.predictor.task.metric
-        scores = score_together(self.run.world, self.predictor, self.dev)
-        value, history = fmean(scores[name][metric] for name in self.dev), self.run.state.setdefault("epochs", [])
+        task, figures = self.predictor.task, {}
+        for split, examples in self.dev.items():
+            predictions, probabilities = predict_together(self.run.world, self.predictor, examples)
+            scores = score(task, split, examples, predictions)[split]
+            figures[f"{split}_loss"] = fmean(map(self._task_loss, examples, predictions, probabilities))
+            figures |= {f"{split}_{name}": scores[name] for name in (*task.metrics, "majority_score") if name in scores}
+        value = fmean(figures[f"{split}_{task.metric}"] for split in self.dev)
+        history = self.run.state.setdefault("epochs", [])
         if value >= max(history, default=-math.inf) and self.run.world.is_main:  # a tie goes to more training
             self.predictor.origin["epoch"] = step // self.steps_per_epoch
             self.predictor.save_pretrained(self.run.folder)
         history.append(value)
-        return {f"{name}_{metric}": scores[name][metric] for name in self.dev}
+        return figures
+
+    def saved(self, model: TaskModel) -> None:
+        task = self.predictor.task
+        panels = {
+            "task loss": ["task_loss", *(f"{split}_loss" for split in self.dev)],
+            "language-model loss": ["lm_loss"],
+            "score": [f"{split}_{name}" for name in (*task.metrics, "majority_score") for split in self.dev],
+        }
+        plot_log(self.run.folder / PLOT, panels)
+
+    def _task_loss(self, example: Example, prediction: Prediction, probabilities: Mapping[str, float]) -> float:
+        """As training counts it."""
+        if self.predictor.task.regression:
+            return ((float(prediction.label) - float(example.label or 0)) / self.predictor.score_std) ** 2
+        return -math.log(max(probabilities[str(example.label)], _LEAST_PROBABILITY))
 
 
-def score_together(world: World, predictor: Predictor, splits: dict[str, list[Example]]) -> Scores:
-    """Each process predicts its share, and all get the scores."""
-    scores: Scores = {}
-    for name, examples in splits.items():
-        shares = world.gather(predictor.predict(world.share(examples)))
-        predictions = [shares[index % world.size][index // world.size] for index in range(len(examples))]
-        scores |= score(predictor.task, name, examples, predictions)
-    return scores
+def predict_together(
+    world: World, predictor: Predictor, examples: Sequence[Example]
+) -> tuple[list[Prediction], list[dict[str, float]]]:
+    """Each process predicts its share, and all get every prediction and its probabilities."""
+    shares = world.gather(predictor.predict_with_probabilities(world.share(examples)))
+    pairs = [shares[index % world.size][index // world.size] for index in range(len(examples))]
+    return [prediction for prediction, _ in pairs], [probabilities for _, probabilities in pairs]

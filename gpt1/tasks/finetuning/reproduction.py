@@ -9,8 +9,7 @@ from statistics import median
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
-from rich.box import SIMPLE_HEAD
-from rich.table import Column, Table
+from rich.table import Table
 
 from gpt1.gpt import GPT
 from gpt1.io import atomic
@@ -18,6 +17,7 @@ from gpt1.messages import PlainConsole
 from gpt1.tasks.catalog import TASKS, find_task, find_task_folders
 from gpt1.tasks.finetuning.run import finetune
 from gpt1.tasks.finetuning.settings import Settings
+from gpt1.tasks.predicting.scoring import percent, score_table
 from gpt1.training.plot import chart
 from gpt1.training.recipe import check_range
 from gpt1.training.run import begins_with
@@ -135,15 +135,8 @@ def _summaries(name: str, variant: _Variant, by_seed: dict[int, dict[str, Any]])
 
 
 def summary_table(rows: list[Summary]) -> Table:
-    table = Table(
-        *(Column(name, overflow="fold") for name in ("task", "split", "metric")),
-        *(Column(name, justify="right", no_wrap=True) for name in ("examples", "runs", "median", "range", "paper")),
-        box=SIMPLE_HEAD,
-        pad_edge=False,
-        collapse_padding=True,
-        caption="paper: its full model's score on the test set, whose labels GLUE keeps secret",
-        caption_justify="left",
-    )
+    caption = "paper: its full model's score on the test set, whose labels GLUE keeps secret"
+    table = score_table(["task", "split", "metric"], ["examples", "runs", "median", "range", "paper"], caption)
     for row in rows:
         layers, scores = row["transfer_layers"], row["scores"]
         change = "" if layers is None else f", {layers} layers"
@@ -154,9 +147,9 @@ def summary_table(rows: list[Summary]) -> Table:
             row["metric"],
             f"{row['examples']:,}",
             str(len(scores)),
-            _percent(row["median"]),
-            f"{_percent(min(scores))} to {_percent(max(scores))}" if len(scores) > 1 else "",
-            "" if change else _percent(row["paper"]),
+            percent(row["median"]),
+            f"{percent(min(scores))} to {percent(max(scores))}" if len(scores) > 1 else "",
+            "" if change else percent(row["paper"]),
         )
     return table
 
@@ -185,7 +178,3 @@ def plot_analyses(rows: list[Summary], layers: int, folder: Path) -> None:
                 axes.barh(places + shift, scores, 0.4, label=label)
             axes.set_yticks(places, list(by_split))
             axes.invert_yaxis()
-
-
-def _percent(score: float | None) -> str:
-    return "" if score is None else f"{100 * score:.1f}"

@@ -3,9 +3,11 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,27 +16,28 @@ from gpt1.io import atomic
 from gpt1.io.tensor_files import read_json
 from gpt1.model import LanguageModel
 from gpt1.tasks.catalog import find_task
-from gpt1.tasks.finetuning.job import TaskJob, score_together
-from gpt1.tasks.finetuning.settings import PAPER_LR, Settings
+from gpt1.tasks.finetuning.job import PLOT, TaskJob, predict_together
+from gpt1.tasks.finetuning.settings import Settings, defaults_for
 from gpt1.tasks.finetuning.start import untrained
-from gpt1.tasks.predicting.predictor import HEAD_FILE, Predictor, read_description
-from gpt1.tasks.predicting.scoring import score_table
+from gpt1.tasks.predicting.predictor import HEAD_FILE, TRAINED_FILE, Predictor, read_description
+from gpt1.tasks.predicting.scoring import Scores, print_scores, score
 from gpt1.tasks.predicting.sequences import Encoded
 from gpt1.tasks.reading.examples import Data
 from gpt1.tasks.reading.splits import Splits, read_splits
-from gpt1.tasks.task import Task
+from gpt1.tasks.task import Example, Task
 from gpt1.training import presets
 from gpt1.training.hardware import choose_device, choose_dtype, rows_that_fit
 from gpt1.training.loop import Options, Run, open_run, train
 from gpt1.training.presets import Preset
-from gpt1.training.run import begins_with
-from gpt1_kernels import backend_name
+from gpt1.training.run import begins_with, saved_settings
+
+log = logging.getLogger(__name__)
 
 RESULTS, RESULTS_FORMAT = "results.json", 1
 _MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
-_OTHER_FILES = (RESULTS, HEAD_FILE, "tokenizer_config.json")
-# How a run that does not name these settings was trained.
-_UNRECORDED = {"lm_mean": "token", "model_dropout": None, "transfer_layers": None}
+_OTHER_FILES = (RESULTS, HEAD_FILE, TRAINED_FILE, PLOT, "tokenizer_config.json")
+# How a stored run that does not name these settings was trained.
+_UNRECORDED = {"lm_mean": "token", "model_dropout": None, "transfer_layers": None, "split_by": "row"}
 
 
 def finetune(
@@ -53,16 +56,23 @@ def finetune(
     cuda_graph: bool = True,
     ddp_graph: bool = False,
     bf16_allreduce: bool = False,
+    on_log: Callable[[dict[str, Any]], object] | None = None,
     rescore: bool = True,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train `model`, or a `preset` from scratch, keep the best epoch in `out`, and return what results.json holds.
 
-    `data` is a folder of splits, one file, examples, a table, or a mapping with a table for each split. Other keywords
-    are fields of `Settings`. Calling this again continues an interrupted run. A finished one is scored again, unless
-    `rescore` is false.
+    Calling this again continues an interrupted run. Arguments that are not described here are `gpt1 finetune`'s flags.
+
+    Args:
+        task: A `Task`, or the name of one of the paper's.
+        data: A folder of splits, one file, examples, a table, or a mapping with a table for each split.
+        on_log: Called with each line of metrics.jsonl, as a dict, in the main process.
+        rescore: Whether a finished run is scored again.
+        **settings: `epochs`, `batch_size`, `lr`, `lm_weight`, `seed` and the other training flags.
     """
-    chosen, source = Settings(**settings), _source(model, preset)
+    given = {name: value for name, value in settings.items() if value is not None}
+    chosen, source = Settings(**given), _source(model, preset)
     choose_device(device)  # a wrong name should not wait for the data and the model
     options = Options(
         micro_batch_size=micro_batch_size,
@@ -71,22 +81,28 @@ def finetune(
         tensorboard=tensorboard,
         ddp_graph=ddp_graph,
         bf16_allreduce=bf16_allreduce,
+        on_log=on_log,
     )
-    splits = _sample(read_splits(find_task(task), data, dev, encoding), chosen)
+    stored = _stored_settings(Path(out))
+    split_by = stored.get("split_by", "text")
+    # A run that was split by row also read class ids without their names, and must go on with the same examples.
+    task = find_task(task) if split_by == "text" else dataclasses.replace(find_task(task), class_names=None)
+    splits = _sample(read_splits(task, data, dev, encoding, by_text=split_by == "text"), chosen)
     task, predictor = splits.task, untrained(splits, chosen, source)
-    preset_lr = source.lr if isinstance(source, Preset) else None
-    suited_lr = presets.preset(presets.suited_to(predictor.model.gpt.config)).finetune_lr
-    recipe = chosen.recipe(len(splits.train), preset_lr, suited_lr)
-    encoded, scored = predictor.encode(splits.train), splits.dev | splits.test
-    for examples in scored.values():  # a choice that does not fit should stop the run now, not after an epoch
-        predictor.encode(examples)
+    defaults = defaults_for(source if isinstance(source, Preset) else predictor.model.gpt.config)
+    chosen = Settings(**defaults | _defaults_of(stored, pretrained=bool(model)) | given)
+    recipe, encoded = chosen.recipe(len(splits.train)), predictor.encode(splits.train)
+    trained = frozenset(one.fingerprint for one in encoded)
+    if "held_out" in splits.dev and split_by == "text":
+        splits.dev["held_out"] = _not_among(trained, predictor, splits.dev["held_out"])
+    predictor.trained |= trained
+    # This also stops the run now, not after an epoch, if a choice does not fit.
+    seen = {name: predictor.was_trained_on(examples) for name, examples in (splits.dev | splits.test).items()}
 
     with open_run(os.fspath(out), device) as run:
         _claim(run)
-        chosen = dataclasses.replace(chosen, lm_mean=chosen.lm_mean or run.settings.get("lm_mean", "sequence"))
-        if model and chosen.lr is None and run.settings.get("lr") == PAPER_LR:  # once the default at any width
-            recipe = dataclasses.replace(recipe, lr=PAPER_LR)
-        run.require(**dataclasses.asdict(chosen) | dataclasses.asdict(recipe) | _identity(predictor, splits, preset))
+        identity = _identity(predictor, splits, preset) | {"split_by": split_by}
+        run.require(**dataclasses.asdict(chosen) | dataclasses.asdict(recipe) | identity)
         if not rescore and run.step == recipe.steps and (run.folder / RESULTS).exists():
             return read_json(run.folder / RESULTS, dict)
         predictor.origin = {"trained_on": splits.trained_on, "settings": run.settings}
@@ -95,32 +111,15 @@ def finetune(
         job = TaskJob(run, predictor, encoded, splits.dev, chosen)
         at_once = micro_batch_size or _examples_that_fit(run, predictor.model.gpt, encoded, chosen.precision)
         options = dataclasses.replace(options, micro_batch_size=at_once, eval_every=job.steps_per_epoch)
-        if run.step < recipe.steps:
-            run.note_backend(backend_name(run.world.device))
         train(run, predictor.model, job, recipe, options)
 
         run.world.gather(None)  # the others wait here for the main process's last save
         best = Predictor.from_pretrained(run.folder, device=run.world.device)
         best.precision, best.tokenizer = chosen.precision, predictor.tokenizer
-        scores = score_together(run.world, best, scored)
-        headline = next(iter(splits.test or splits.dev))
-        results = {
-            "format": RESULTS_FORMAT,
-            "task": task.name,
-            "split": headline,
-            "metric": task.metric,
-            **{metric: scores[headline][metric] for metric in task.metrics},
-            "best_epoch": best.origin["epoch"],
-            "epochs": run.state["epochs"],
-            "train": {"split": splits.trained_on, "examples": len(encoded), "cut": sum(one.cut for one in encoded)},
-            "scores": scores,
-        }
-        if run.world.is_main:
-            with atomic.write_file(run.folder / RESULTS) as path:
-                path.write_text(json.dumps(results, indent=2) + "\n")
-        run.console.print(f"Kept epoch {results['best_epoch']} of {chosen.epochs} in {run.folder}.")
-        run.console.print(score_table(task, scores))
-    return results
+        scores: Scores = {}
+        for name, examples in (splits.dev | splits.test).items():
+            scores |= score(task, name, examples, predict_together(run.world, best, examples)[0], seen[name])
+        return _report(run, splits, encoded, scores, best.origin["epoch"])
 
 
 def _source(model: str | os.PathLike[str] | None, preset: str | None) -> Preset | str:
@@ -129,6 +128,38 @@ def _source(model: str | os.PathLike[str] | None, preset: str | None) -> Preset 
     if preset and not model:
         return presets.preset(preset)
     raise ValueError("pass either --model, the weights to start from, or --preset, to start from scratch")
+
+
+def _stored_settings(folder: Path) -> dict[str, Any]:
+    """Those of the fine-tuning run in `folder`, or none. A kill can leave a best epoch and no checkpoint."""
+    settings = saved_settings(folder)
+    if not settings and folder.is_dir() and (saved := read_description(folder)):
+        settings = saved["origin"].get("settings", {})
+    return _UNRECORDED | settings if "task" in settings else {}
+
+
+def _defaults_of(stored: dict[str, Any], pretrained: bool) -> dict[str, Any]:
+    """The defaults that a stored run began with, where today's differ."""
+    defaults = {"lm_mean": stored["lm_mean"]} if stored else {}
+    if pretrained and stored.get("lr") == Settings.lr:  # once the default at any width
+        defaults["lr"] = Settings.lr
+    if stored.get("split_by") == "row":  # then the default from scratch too
+        defaults["lm_weight"] = Settings.lm_weight
+    return defaults
+
+
+def _not_among(trained: frozenset[bytes], predictor: Predictor, held_out: list[Example]) -> list[Example]:
+    """Texts that differ can still be the same tokens: once they are cut to fit, or where characters are unknown."""
+    pairs = zip(held_out, predictor.encode(held_out), strict=True)
+    kept = [example for example, encoded in pairs if encoded.fingerprint not in trained]
+    if not kept:
+        raise ValueError(
+            f"every held-out example has the same tokens as a training one: the texts differ only after the first "
+            f"{predictor.context} tokens, or in characters that the vocabulary lacks"
+        )
+    if lost := len(held_out) - len(kept):
+        log.warning("%d held-out example(s) have the same tokens as a training one, and are not scored", lost)
+    return kept
 
 
 def _sample(splits: Splits, settings: Settings) -> Splits:
@@ -161,18 +192,15 @@ def _digest(items: Iterable[Any]) -> str:
 
 
 def _claim(run: Run) -> None:
-    """Refuse a folder whose model or checkpoint is not this run's. A kill can leave a best epoch and no checkpoint."""
-    if not run.resumed and (saved := read_description(run.folder)):
-        run.settings = saved["origin"].get("settings", {})
+    """Refuse a folder whose model or checkpoint is not this run's."""
+    run.settings = _stored_settings(run.folder)
     taken = run.resumed or any((run.folder / name).exists() for name in _MODEL_FILES)
-    if taken and "task" not in run.settings:
+    if taken and not run.settings:
         raise ValueError(f"{run.folder} holds a model that this run would overwrite; choose another --out")
-    others = [] if "task" in run.settings else [name for name in _OTHER_FILES if (run.folder / name).exists()]
+    others = [] if run.settings else [name for name in _OTHER_FILES if (run.folder / name).exists()]
     if others or not any(begins_with(run.folder / RESULTS, b'{%s  "format": ' % end) for end in (b"\n", b"\r\n")):
         name = others[0] if others else RESULTS
         raise ValueError(f"{run.folder} already holds {name}, which is not this run's; choose another --out")
-    if "task" in run.settings:
-        run.settings = _UNRECORDED | run.settings
 
 
 def _examples_that_fit(run: Run, gpt: LanguageModel, encoded: list[Encoded], precision: str) -> int:
@@ -193,3 +221,26 @@ def _announce(run: Run, splits: Splits, encoded: list[Encoded], context: int) ->
         counts = Counter(example.label for example in splits.train)
         run.console.print("Training labels: " + ", ".join(f"{label!r} {counts[label]:,}" for label in task.labels))
     run.console.print(f"{cut:,} training examples were cut to fit {context} tokens.")
+
+
+def _report(run: Run, splits: Splits, encoded: list[Encoded], scores: Scores, best_epoch: int) -> dict[str, Any]:
+    """Print the scores, and write and return results.json."""
+    task, headline = splits.task, next(iter(splits.test or splits.dev))
+    figures = scores[headline]
+    results = {
+        "format": RESULTS_FORMAT,
+        "task": task.name,
+        "split": headline,
+        "metric": task.metric,
+        **{name: figures[name] for name in (*task.metrics, "majority_score", "seen") if name in figures},
+        "best_epoch": best_epoch,
+        "epochs": run.state["epochs"],
+        "train": {"split": splits.trained_on, "examples": len(encoded), "cut": sum(one.cut for one in encoded)},
+        "scores": scores,
+    }
+    if run.world.is_main:
+        with atomic.write_file(run.folder / RESULTS) as path:
+            path.write_text(json.dumps(results, indent=2) + "\n")
+    run.console.print(f"Kept epoch {best_epoch} of {len(results['epochs'])} in {run.folder}; {PLOT} has the curves.")
+    print_scores(run.console, task, scores)
+    return results

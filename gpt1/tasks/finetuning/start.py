@@ -9,16 +9,15 @@ import torch
 
 from gpt1.gpt import GPT
 from gpt1.io.columns import plain
-from gpt1.io.hub import resolve
 from gpt1.messages import name_some
 from gpt1.tasks.finetuning.settings import Settings
-from gpt1.tasks.predicting.predictor import Predictor, load_head, read_description, with_head
+from gpt1.tasks.predicting.predictor import Predictor, load_head, read_description, read_fingerprints, with_head
 from gpt1.tasks.predicting.sequences import Specials
 from gpt1.tasks.reading.labels import label_key
 from gpt1.tasks.reading.splits import Splits
 from gpt1.tasks.task import Task
 from gpt1.tokenizer import Tokenizer
-from gpt1.training.limits import check_model_fits
+from gpt1.training.hardware import check_model_fits
 from gpt1.training.presets import Preset
 from gpt1.training.recipe import check_range
 
@@ -46,7 +45,8 @@ def untrained(splits: Splits, settings: Settings, source: Preset | str) -> Predi
     if splits.task.regression:
         scores = np.array([example.label for example in splits.train])
         predictor.score_mean, predictor.score_std = float(scores.mean()), float(scores.std()) or 1.0
-    if not isinstance(source, Preset) and (saved := read_description(resolve(source))):
+    if not isinstance(source, Preset) and (saved := read_description(source)):
+        predictor.trained = read_fingerprints(source)
         if obstacle := _why_not_keep(saved["task"], predictor, settings):
             log.warning("%s has a head %s, so a new head is trained", source, obstacle)
         else:
@@ -94,7 +94,7 @@ def _pretrained(model: str, rates: dict[str, Any]) -> tuple[GPT, Tokenizer, Spec
     gpt, tokenizer = GPT.from_pretrained(model, **rates), Tokenizer.from_pretrained(model)
     if len(tokenizer) > gpt.config.vocab_size:
         raise ValueError(f"{model}: the tokenizer has {len(tokenizer)} tokens, and the model {gpt.config.vocab_size}")
-    saved = read_description(resolve(model))
+    saved = read_description(model)
     return gpt, tokenizer, saved["specials"] if saved else _add_specials(gpt)
 
 

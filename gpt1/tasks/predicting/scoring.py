@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.box import SIMPLE_HEAD
+from rich.console import Console
 from rich.table import Column, Table
 
 from gpt1.gpt import GPT
@@ -38,13 +39,21 @@ def evaluate(
 ) -> Scores:
     """Score some examples, a file, or a folder: its `split`, or the dev and test splits that were not trained on.
 
-    With `per_class`, each split of a task with classes also has "classes": their precision, recall and confusions.
+    Returns each split's figures by name: the metrics as fractions, and "majority_score", the task's metric for always
+    giving the commonest label. "seen" counts the examples that were trained on, and "unseen" has the figures without
+    them. With `per_class`, a task with classes also has "classes": their precision, recall and confusions.
     """
     task = predictor.task
     scores: Scores = {}
     for name, examples in _splits_to_score(predictor, data, split, encoding).items():
-        predictions = predictor.predict(examples)
-        scores |= score(task, name, examples, predictions)
+        if isinstance(predictor, ZeroShot):
+            predictions, threshold = predictor.predict_split(examples)
+            scores |= score(task, name, examples, predictions)
+            if threshold is not None:
+                scores[name]["threshold"] = threshold
+        else:
+            predictions = predictor.predict(examples)
+            scores |= score(task, name, examples, predictions, predictor.was_trained_on(examples))
         if per_class and not task.regression and not task.choices:
             scores[name]["classes"] = class_figures(task.labels, examples, predictions)
     return scores
@@ -65,72 +74,104 @@ def _splits_to_score(
     raise FileNotFoundError(f"{where} has no dev or test split to score; give a file, or name one with --split")
 
 
-def score(task: Task, split: str, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
-    """The split's figures, and each group's where it has several."""
+def score(
+    task: Task,
+    split: str,
+    examples: Sequence[Example],
+    predictions: Sequence[Prediction],
+    seen: Sequence[bool] | None = None,
+) -> Scores:
+    """The split's figures, and each group's where it has several. `seen` says which examples were trained on."""
     pairs = list(zip(examples, predictions, strict=True))
     scores = {split: _figures(task, pairs, split)}
+    if seen is not None:
+        scores[split]["seen"] = sum(seen)
+        if 0 < sum(seen) < len(seen):
+            unseen = [pair for pair, is_seen in zip(pairs, seen, strict=True) if not is_seen]
+            scores[split]["unseen"] = _figures(task, unseen, split)
     if len(groups := sorted({example.group for example in examples})) > 1:
         for group in groups:
             scores[f"{split}/{group}"] = _figures(task, [pair for pair in pairs if pair[0].group == group], group)
     return scores
 
 
-def _figures(task: Task, pairs: list[tuple[Example, Prediction]], name: str) -> dict[str, float]:
+def _figures(task: Task, pairs: list[tuple[Example, Prediction]], name: str) -> dict[str, Any]:
     truth, predicted = [example.label for example, _ in pairs], [prediction.label for _, prediction in pairs]
-    figures: dict[str, float] = {"examples": len(pairs), "cut": sum(prediction.cut for _, prediction in pairs)}
+    figures: dict[str, Any] = {"examples": len(pairs), "cut": sum(prediction.cut for _, prediction in pairs)}
     if task.regression:
         figures |= regression_scores(np.array(truth), np.array(predicted))
     else:
         place: dict[object, int] = {label: index for index, label in enumerate(task.labels)}
-        found = class_scores([place[label] for label in truth], [place[label] for label in predicted], len(place))
+        classes = [place[label] for label in truth]
+        found = class_scores(classes, [place[label] for label in predicted], len(place))
+        majority = class_scores(classes, [np.bincount(classes).argmax()] * len(classes), len(place))
         figures |= {metric: found[metric] for metric in task.metrics}
-        figures["majority"] = max(Counter(truth).values()) / len(truth)
+        figures |= {"majority": majority["accuracy"], "majority_score": majority[task.metric]}
+    if len(set(predicted)) == 1 < len(set(truth)):
+        figures["only_prediction"] = predicted[0]
     if paper := task.paper.get(name, task.paper.get("")):
         figures["paper"] = round(paper / 100, 3)
     return figures
 
 
-def score_table(task: Task, scores: Mapping[str, Mapping[str, float]]) -> Table:
-    names = dict.fromkeys([task.metric, "paper", *task.metrics, "majority"])
-    shown = [name for name in names if any(name in figures for figures in scores.values())]
-    notes = {
+def print_scores(console: Console, task: Task, scores: Scores) -> None:
+    """The table of metrics, whatever should qualify them, and the figures of each class where there are any."""
+    rows = {}
+    for split, figures in scores.items():
+        rows |= {split: figures} | ({f"{split}, unseen": figures["unseen"]} if "unseen" in figures else {})
+    names = dict.fromkeys([task.metric, "majority_score", "paper", *task.metrics])
+    shown = [name for name in names if any(name in figures for figures in rows.values())]
+    legend = {
+        "majority_score": f"majority: the {task.metric} of always giving the commonest label",
         "paper": f"paper: its {task.metric} on the test set, fine-tuned",
-        "majority": "majority: the commonest label's share",
     }
-    table = Table(
-        task.name,
-        *(Column(name, justify="right") for name in ("examples", "cut", *shown)),
+    headings = ["examples", "cut", *(name.removesuffix("_score") for name in shown)]
+    table = score_table([task.name], headings, "\n".join(legend[name] for name in shown if name in legend))
+    for split, figures in rows.items():
+        table.add_row(split, f"{figures['examples']:,}", f"{figures['cut']:,}", *map(percent, map(figures.get, shown)))
+    console.print(table)
+    for split, figures in scores.items():
+        if seen := figures.get("seen"):
+            meaning = (
+                "the unseen row leaves them out" if "unseen" in figures else "its score shows only what is recalled"
+            )
+            console.print(f"{split}: {seen:,} of the {figures['examples']:,} examples were trained on; {meaning}.")
+        if "only_prediction" in figures:
+            console.print(f"{split}: the model predicts {figures['only_prediction']!r} for every example.")
+        if "threshold" in figures:
+            console.print(f"{split}: the threshold is {figures['threshold']:.4f}.")
+        if "classes" in figures:
+            console.print(class_table(split, figures["classes"]))
+
+
+def score_table(names: Sequence[str], numbers: Sequence[str], caption: str) -> Table:
+    """An empty table with columns of `names`, then of `numbers`."""
+    return Table(
+        *(Column(name, overflow="fold") for name in names),
+        *(Column(name, justify="right", no_wrap=" " not in name, overflow="fold") for name in numbers),
         box=SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
-        caption="\n".join(note for name, note in notes.items() if name in shown),
+        caption=caption,
         caption_justify="left",
     )
-    for split, figures in scores.items():
-        percents = [f"{100 * figures[name]:.1f}" if name in figures else "" for name in shown]
-        table.add_row(split, f"{figures['examples']:,}", f"{figures['cut']:,}", *percents)
-    return table
+
+
+def percent(score: float | None) -> str:
+    return "" if score is None else f"{100 * score:.1f}"
 
 
 def class_table(split: str, classes: dict[str, dict[str, Any]]) -> Table:
     """With many classes, each one's commonest mistake stands in for its row of the matrix."""
     shares, whole = ("precision", "recall", "f1"), len(classes) <= _WIDEST_MATRIX
     confusions = [f"as {label}" for label in classes] if whole else ["most often mistaken for"]
-    table = Table(
-        Column(split, overflow="fold"),
-        *(Column(name, justify="right", no_wrap=True) for name in ("examples", *shares)),
-        *(Column(name, justify="right", overflow="fold") for name in confusions),
-        box=SIMPLE_HEAD,
-        pad_edge=False,
-        collapse_padding=True,
-        caption="as X: how many of the row's examples were predicted as X" if whole else None,
-        caption_justify="left",
-    )
+    caption = "as X: how many of the row's examples were predicted as X" if whole else ""
+    table = score_table([split], ["examples", *shares, *confusions], caption)
     for label, figures in classes.items():
         counts = [f"{count:,}" for count in figures["predicted"].values()]
         mistakes = +Counter(figures["predicted"] | {label: 0})
         worst = "".join(f"{other} ({count:,})" for other, count in mistakes.most_common(1))
-        percents = (f"{100 * figures[name]:.1f}" for name in shares)
+        percents = (percent(figures[name]) for name in shares)
         table.add_row(label, f"{figures['examples']:,}", *percents, *(counts if whole else [worst]))
     return table
 
@@ -146,7 +187,7 @@ def zero_shot_probe(data: Path, encoding: str | None = None, precision: str = "a
     def probe(model: GPT, tokenizer: Tokenizer) -> dict[str, float]:
         figures = {}
         for task, examples in devs:
-            predictions = ZeroShot(task, model, tokenizer, precision=precision).predict(examples)
+            predictions = ZeroShot(task, model, tokenizer, precision=precision).predict_split(examples)[0]
             scores = score(task, "dev", examples, predictions)["dev"]
             figures[f"{ZERO_SHOT}{task.name}_{task.metric}"] = scores[task.metric]
         return figures

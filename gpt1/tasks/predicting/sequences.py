@@ -6,6 +6,7 @@ similarity        <start> a <$> b <extract>, and <start> b <$> a <extract>
 multiple-choice   <start> document question <$> answer <extract>, for each answer
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakSet
@@ -18,6 +19,7 @@ from gpt1.tasks.task import Example, Task
 from gpt1.tokenizer import Tokenizer
 
 Tokens = NDArray[np.int32]
+FINGERPRINT_BYTES = 8
 _TEXTS_AT_ONCE = 10_000
 _WARNED: WeakSet[Tokenizer] = WeakSet()  # a run tokenizes its dev set after every epoch
 
@@ -38,6 +40,12 @@ class Encoded(NamedTuple):
     @property
     def size(self) -> int:
         return sum(map(len, self.sequences))
+
+    @property
+    def fingerprint(self) -> bytes:
+        """The same for examples that the model cannot tell apart. It sees each sequence alone, so in no order."""
+        tokens = b"".join(sorted(sequence.tobytes() for sequence in self.sequences))
+        return hashlib.blake2b(tokens, digest_size=FINGERPRINT_BYTES).digest()
 
 
 def encode(

@@ -12,17 +12,22 @@ import numpy as np
 
 from gpt1.gpt import GPT
 from gpt1.tasks.predicting.sequences import Encoded, Tokens, fit, room_beside, tokenize
-from gpt1.tasks.task import Example, Prediction, Task
+from gpt1.tasks.task import Example, Input, Prediction, Task
 from gpt1.tokenizer import Tokenizer
 from gpt1.training.hardware import autocast, choose_dtype
 
 
 @dataclass
 class ZeroShot:
+    """A model that was only pretrained, with its task's heuristic. `load` gives one.
+
+    CoLA's needs a `threshold`, a mean log-probability. The paper gives none, and `evaluate` reports one.
+    """
+
     task: Task
     model: GPT
     tokenizer: Tokenizer
-    threshold: float | None = None  # the paper gives none; None for the median of what is scored, which needs no label
+    threshold: float | None = None
     precision: str = "auto"
 
     def __post_init__(self) -> None:
@@ -35,18 +40,29 @@ class ZeroShot:
         if not self.task.labels:
             raise ValueError("a zero-shot task needs `labels`, the names of its choices")
 
-    def predict(self, examples: Iterable[Example | str | Sequence[str]]) -> list[Prediction]:
-        encoded, counts = self._encode(self.task.examples(examples))
+    def predict(self, examples: Iterable[Input]) -> list[Prediction]:
+        """One prediction for each example, text or row of a table. None depends on the others."""
+        if self.task.zero_shot == "threshold" and self.threshold is None:
+            raise ValueError(
+                "zero-shot cola needs --threshold, the mean log-probability above which a sentence is acceptable; "
+                "`gpt1 evaluate` on a sample of sentences prints one"
+            )
+        return self.predict_split(examples)[0]
+
+    def predict_split(self, examples: Iterable[Input]) -> tuple[list[Prediction], float | None]:
+        """For scoring: the predictions, and the threshold used, which by default is the median of these examples."""
+        (encoded, counts), threshold = self._encode(self.task.examples(examples)), self.threshold
         sums = self._log_probabilities(encoded, counts)
         means = [total / np.maximum(count, 1) for total, count in zip(sums, counts, strict=True)]
         if self.task.zero_shot == "threshold":
-            threshold = np.median(means or 0) if self.threshold is None else self.threshold
+            threshold = float(np.median(means)) if threshold is None else threshold
             picks = [int(mean[0] > threshold) for mean in means]
         elif self.task.zero_shot == "very":  # a word may be several tokens, and its probability is their product
             picks = [int(total.argmax()) for total in sums]
         else:
             picks = [int(np.where(count, mean, -np.inf).argmax()) for mean, count in zip(means, counts, strict=True)]
-        return [Prediction(self.task.labels[pick], None, one.cut) for pick, one in zip(picks, encoded, strict=True)]
+        labels = [self.task.labels[pick] for pick in picks]
+        return [Prediction(label, None, one.cut) for label, one in zip(labels, encoded, strict=True)], threshold
 
     def _encode(self, examples: Sequence[Example]) -> tuple[list[Encoded], list[list[int]]]:
         """Each example's sequences, and how many tokens at the end of each are scored."""

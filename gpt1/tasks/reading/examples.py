@@ -8,20 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpt1.io.columns import NoColumnError, NoLabelsError, Row
+from gpt1.io.columns import NoColumnError, Row
 from gpt1.io.table import read_lines, read_rows
 from gpt1.tasks.catalog import find_task
 from gpt1.tasks.reading.files import find_files, inside_one_split, split_files, split_names
-from gpt1.tasks.reading.labels import label_key, settle_labels
+from gpt1.tasks.reading.labels import settle_labels
 from gpt1.tasks.task import Example, Input, Task
 
 log = logging.getLogger(__name__)
 
-HIDDEN = "-1"  # the label of a test row, or of one on which the annotators did not agree
-HUB_LABELS = {  # by task: the names behind the ids 0, 1, ...
-    **dict.fromkeys(("qnli", "rte"), ("entailment", "not_entailment")),
-    **dict.fromkeys(("mnli", "snli"), ("entailment", "neutral", "contradiction")),
-}
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
 
 Data = str | os.PathLike[str] | Iterable[Input] | Mapping[str, Iterable[Input]]  # the last has a table for each split
@@ -55,15 +50,14 @@ def has_split(task: Task, data: Data, split: str) -> bool:
 def read_raw(task: Task, data: Data, split: str | None, labelled: bool, encoding: str | None) -> list[Example]:
     """The examples, with their labels as the data spells them."""
     if isinstance(data, str | os.PathLike):
-        examples = [example for example, _ in read_files(task, Path(data), split, labelled, encoding)]
-    else:
-        if isinstance(data, Mapping):
-            if not has_split(task, data, split := split or "train"):
-                raise ValueError(f"the data has no {split} split, only {', '.join(map(repr, data))}")
-            data = next(data[name] for name in split_names(split) if name in data)
-        if not (examples := task.examples(data, labelled=labelled)):
-            raise ValueError("there are no examples")
-    return _with_known_labels(task, examples) if labelled else examples
+        return [example for example, _ in read_files(task, Path(data), split, labelled, encoding)]
+    if isinstance(data, Mapping):
+        if not has_split(task, data, split := split or "train"):
+            raise ValueError(f"the data has no {split} split, only {', '.join(map(repr, data))}")
+        data = next(data[name] for name in split_names(split) if name in data)
+    if not (examples := task.examples(data, labelled=labelled)):
+        raise ValueError("there are no examples")
+    return examples
 
 
 def read_files(
@@ -90,9 +84,11 @@ def read_files(
 def _table_rows(task: Task, file: Path, labelled: bool, encoding: str | None) -> Iterator[Row]:
     try:
         return read_rows(file, task.columns(labelled), encoding)
-    except NoColumnError:
-        if labelled or task.kind != "classification" or ".txt" not in map(str.lower, file.suffixes):
+    except NoColumnError as error:
+        if labelled or task.kind != "classification":
             raise
+        if ".txt" not in map(str.lower, file.suffixes):
+            raise NoColumnError(f"{error}; if each line is an input, pass --lines") from None
     log.warning("%s has no header that names %r, so each line is an input", file, task.text[0])
     return _line_rows(task, file, encoding)
 
@@ -117,23 +113,3 @@ def _line_rows(task: Task, file: Path, encoding: str | None) -> Iterator[Row]:
         raise ValueError(f"--lines is for a task that reads one text; this one is {task.kind}")
     for number, line in enumerate("".join(read_lines(file, encoding)).rstrip().split("\n"), 1):
         yield Row(f"{file}, line {number}", {task.text[0]: line}, {})
-
-
-def _with_known_labels(task: Task, examples: list[Example]) -> list[Example]:
-    """Without the rows that have no agreed label, and with names in place of the hub's label ids."""
-    keys = [label_key(str(example.label)) for example in examples]
-    if set(keys) == {HIDDEN} and HIDDEN not in map(label_key, task.labels):
-        raise NoLabelsError(f"{examples[0].source}: every label is -1, which marks a hidden one")
-    unagreed = (task.no_label, HIDDEN) if task.no_label else ()
-    if skipped := [example for example, key in zip(examples, keys, strict=True) if key in unagreed]:
-        first = skipped[0]
-        if len(skipped) == len(examples):
-            raise NoLabelsError(f"{first.source}: every label is {first.label!r}")
-        log.warning("skipped %d row(s) labelled %r, the first at %s", len(skipped), first.label, first.source)
-    names = {str(number): name for number, name in enumerate(HUB_LABELS.get(task.name, ())) if name in task.labels}
-    if numbered := set(keys) <= {*names, *unagreed}:
-        log.warning("reading the label ids as on the hub: %s", ", ".join(map(" is ".join, names.items())))
-    pairs = zip(examples, keys, strict=True)
-    return [
-        example._replace(label=names[key]) if numbered else example for example, key in pairs if key not in unagreed
-    ]

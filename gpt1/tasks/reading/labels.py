@@ -9,11 +9,17 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from string import ascii_uppercase
 
-from gpt1.io.columns import plain
+from gpt1.io.columns import NoLabelsError, plain
+from gpt1.messages import name_some
 from gpt1.tasks.task import Example, Task
 
 log = logging.getLogger(__name__)
 
+_HIDDEN = "-1"  # on the Hugging Face hub, the label of a test row, or of one on which the annotators did not agree
+_HUB_LABELS = {  # by task: the names behind the ids 0, 1, ..., for a copy that has lost its `ClassLabel`
+    **dict.fromkeys(("qnli", "rte"), ("entailment", "not_entailment")),
+    **dict.fromkeys(("mnli", "snli"), ("entailment", "neutral", "contradiction")),
+}
 _MISSING = re.compile(r"[-?]|n/?a|<na>|\\n|nan|null|#n/a|#[a-z/0]+[!?]")  # the last are a spreadsheet's errors
 _WHOLE = re.compile(r"\+?(-?\d+)(?:\.0+|,0{1,2})?(?:e\+?0+)?")  # 1,000 is more likely a thousand than a one
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -24,7 +30,14 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,'’\s])\d{3}((?P=mark)\d{3
 
 def settle_labels(task: Task, examples: Sequence[Example]) -> tuple[Task, list[Example]]:
     """The task with its label names, from these examples if it has none, and the examples under those names."""
+    task, examples = _by_class_name(task, _labelled(task, examples))
     cells = ["" if example.label is None else str(example.label).strip() for example in examples]
+    hub_labels = {
+        str(number): name for number, name in enumerate(_HUB_LABELS.get(task.name, ())) if name in task.labels
+    }
+    if all(label_key(cell) in hub_labels for cell in cells):
+        log.warning("reading the label ids as on the hub: %s", ", ".join(map(" is ".join, hub_labels.items())))
+        cells = [hub_labels[label_key(cell)] for cell in cells]
     for example, cell in zip(examples, cells, strict=True):
         if not cell:
             raise ValueError(f"{example.source}: {task.label!r} is empty")
@@ -39,7 +52,7 @@ def settle_labels(task: Task, examples: Sequence[Example]) -> tuple[Task, list[E
             find = _choice_names if task.choices else _class_names
             task = dataclasses.replace(task, labels=find(task, examples, cells))
         values = _names(task, examples, cells)
-    return task, [example._replace(label=values[index]) for index, example in enumerate(examples)]
+    return task, [example._replace(label=values[index], class_names=()) for index, example in enumerate(examples)]
 
 
 @functools.lru_cache(1024)
@@ -47,6 +60,50 @@ def label_key(label: str) -> str:
     """`Yes` is `yes `, and `1.0` is `1`."""
     whole = _WHOLE.fullmatch(label := plain(label).replace("−", "-"))
     return whole[1] if whole else label
+
+
+def _labelled(task: Task, examples: Sequence[Example]) -> list[Example]:
+    """Without the rows that are marked as having no label. In a column of plain numbers, -1 may be a class."""
+    keys, first = [label_key(str(example.label)) for example in examples], examples[0]
+    if set(keys) == {_HIDDEN} and (first.class_names or _HIDDEN not in map(label_key, task.labels)):
+        raise NoLabelsError(f"{first.source}: every label is -1, which marks a hidden one")
+    kept: list[Example] = []
+    skipped: list[Example] = []
+    for example, key in zip(examples, keys, strict=True):
+        is_marked = key == task.no_label or (key == _HIDDEN and (task.no_label or example.class_names))
+        (skipped if is_marked else kept).append(example)
+    if not kept:
+        raise NoLabelsError(f"{first.source}: every label is {first.label!r}")
+    if skipped:
+        log.warning("skipped %d row(s) labelled %r, the first at %s", len(skipped), skipped[0].label, skipped[0].source)
+    return kept
+
+
+def _by_class_name(task: Task, examples: list[Example]) -> tuple[Task, list[Example]]:
+    """Each id under a `ClassLabel` becomes its name, since another file may number the classes in another order.
+
+    Where the task's own labels are ids, as GLUE's 0 and 1 are, the name then leads to the task's id for it.
+    """
+    if not (names := next((tuple(example.class_names) for example in examples if example.class_names), ())):
+        return task, examples
+    keys = set(map(label_key, names))
+    labels_are_ids = set(task.labels) <= set(map(str, range(-1, len(names))))
+    names_are_labels = all(map(_NUMBER.fullmatch, keys)) if task.regression else keys <= set(task.labels)
+    if not task.labels and not task.regression:
+        task = dataclasses.replace(task, labels=names)
+    elif labels_are_ids and not names_are_labels and keys.isdisjoint(map(label_key, task.class_names or ())):
+        log.warning("%s: the task has no classes named %s, so their ids are read", examples[0].source, name_some(names))
+        task = dataclasses.replace(task, class_names=names)
+    own_ids = {label_key(name): str(number) for number, name in enumerate(task.class_names or ())}
+
+    def named(example: Example) -> Example:
+        key, count = label_key(str(example.label)), len(example.class_names)
+        if not key.isdecimal() or int(key) >= count:
+            raise ValueError(f"{example.source}: {task.label!r} is {key!r}; its ClassLabel has ids 0 to {count - 1}")
+        name = example.class_names[int(key)]
+        return example._replace(label=own_ids.get(label_key(name), name))
+
+    return task, [named(example) if example.class_names else example for example in examples]
 
 
 def _known_key(cell: str, known: Container[str]) -> str:

@@ -1,7 +1,7 @@
 """Which examples train, which pick the best epoch, and which are scored once at the end."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,26 +25,29 @@ class Splits(NamedTuple):
     test: dict[str, list[Example]]
 
 
-def read_splits(task: Task, data: Data, dev: Data | None = None, encoding: str | None = None) -> Splits:
-    """Without a training split the dev split trains, and without a dev split a part of the training set stands in."""
+def read_splits(
+    task: Task, data: Data, dev: Data | None = None, encoding: str | None = None, *, by_text: bool = True
+) -> Splits:
+    """Without a training split the dev split trains, and without a dev split a part of the training set stands in.
+
+    That part is drawn `by_text`, so that a repeated text lies on one side, or else row by row.
+    """
     trained_on = "train"
     if not has_split(task, data, "train") and has_split(task, data, "dev"):
         trained_on = "dev"
         log.warning("there is no training split, so the dev split is trained on")
     examples = read_raw(task, data, trained_on if has_splits(task, data) else None, True, encoding)
-    if len(examples) < 2:
-        raise ValueError(f"there are {len(examples)} example(s) to train on; at least 2 are needed")
     task, train = settle_labels(task, examples)
+    if len(train) < 2:
+        raise ValueError(f"there are {len(train)} example(s) to train on; at least 2 are needed")
 
     if dev is None:
         devs = scored_splits(task, data, [name for name in task.dev if name != trained_on], encoding)
     else:
         devs = {"dev": read(task, dev, task.dev[0] if has_splits(task, dev) else None, encoding=encoding)}
-    _note_overlap(train, devs)
     if not devs:
-        count = min(max(round(HELD_OUT * len(train)), 1), MOST_HELD_OUT)
-        held = set(np.random.RandomState(0).permutation(len(train))[:count].tolist())  # the same for every --seed
-        log.warning("held out %d of the %d training examples, to pick the best epoch", count, len(train))
+        held = _hold_out([_text_key(task, example) for example in train] if by_text else range(len(train)))
+        log.warning("held out %d of the %d training examples, to pick the best epoch", len(held), len(train))
         devs = {"held_out": [example for index, example in enumerate(train) if index in held]}
         train = [example for index, example in enumerate(train) if index not in held]
     return Splits(task, trained_on, train, devs, scored_splits(task, data, ["test"], encoding))
@@ -64,12 +67,22 @@ def scored_splits(task: Task, data: Data, names: Sequence[str], encoding: str | 
     return splits
 
 
-def _note_overlap(train: list[Example], devs: dict[str, list[Example]]) -> None:
-    """By content, so that a copy of the training file counts too. Public sets share a few rows by chance."""
-    seen = {(example.texts, example.choices) for example in train}
-    for name, examples in devs.items():
-        if (shared := sum((example.texts, example.choices) in seen for example in examples)) > len(examples) / 10:
-            log.warning(
-                "%d of the %d %s examples are also trained on, so their score will be too high",
-                *(shared, len(examples), name),
-            )
+def _hold_out(keys: Sequence[Hashable]) -> set[int]:
+    """The rows to hold out, which are the same for every --seed. Those with equal keys stay together."""
+    by_key: dict[Hashable, list[int]] = {}
+    for row, key in enumerate(keys):
+        by_key.setdefault(key, []).append(row)
+    if len(groups := list(by_key.values())) < 2:
+        raise ValueError(f"all {len(keys)} examples have the same text, so none can be held out")
+    room = min(max(round(HELD_OUT * len(keys)), 1), MOST_HELD_OUT)
+    held: set[int] = set()
+    for number in np.random.RandomState(0).permutation(len(groups)):
+        if len(held) + len(groups[number]) <= room:
+            held.update(groups[number])
+    return held or set(min(groups, key=len))
+
+
+def _text_key(task: Task, example: Example) -> Hashable:
+    """Without what a model ignores: case, spacing, and the order of a symmetric pair or of the choices."""
+    texts, choices = (["".join(text.casefold().split()) for text in part] for part in (example.texts, example.choices))
+    return *(sorted(texts) if task.kind == "similarity" else texts), *sorted(choices)
