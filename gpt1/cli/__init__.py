@@ -10,6 +10,7 @@ import typer
 
 from gpt1.cli.check import check
 from gpt1.cli.evaluate import evaluate
+from gpt1.cli.export import export
 from gpt1.cli.finetune import finetune
 from gpt1.cli.generate import generate
 from gpt1.cli.perplexity import perplexity
@@ -21,14 +22,8 @@ from gpt1.version import __version__
 from gpt1_kernels import BackendError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(pretrain)
-app.command()(perplexity)
-app.command()(finetune)
-app.command()(evaluate)
-app.command()(predict)
-app.command()(reproduce)
-app.command()(generate)
-app.command()(check)
+for command in pretrain, perplexity, finetune, evaluate, predict, export, reproduce, generate, check:
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

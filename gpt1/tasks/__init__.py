@@ -3,6 +3,7 @@
 from gpt1.tasks.catalog import TASKS
 from gpt1.tasks.finetuning.reproduction import reproduce
 from gpt1.tasks.finetuning.run import finetune
+from gpt1.tasks.predicting.exporting import export
 from gpt1.tasks.predicting.predictor import Predictor, load
 from gpt1.tasks.predicting.scoring import evaluate, zero_shot_probe
 from gpt1.tasks.predicting.zero_shot import ZeroShot
@@ -17,6 +18,7 @@ __all__ = [
     "Task",
     "ZeroShot",
     "evaluate",
+    "export",
     "finetune",
     "load",
     "read",
