@@ -2,11 +2,13 @@
 
 from typing import Annotated
 
+import torch
 import typer
 from rich.console import Console
 from rich.table import Table
 
 from gpt1.training.hardware import choose_device, choose_dtype, device_name
+from gpt1_kernels import backend_name
 from gpt1_kernels.support import interpreting
 from gpt1_kernels.testing import Result, advice, check_ops
 
@@ -21,11 +23,11 @@ def check(
     dtype = choose_dtype(precision, where)
     console = Console(highlight=False, markup=False)
     checks = check_ops(where, dtype, timed=speed)
-    console.print(f"{device_name(where)}, {str(dtype).removeprefix('torch.')}")
+    console.print(f"{device_name(where)}, {str(dtype).removeprefix('torch.')}: {backend_name(where, dtype)}")
     with Console(stderr=True).status("Checking; the first run also compiles and tunes the kernels"):
         results = list(checks)
     console.print(_table(results))
-    for note in _notes(results):
+    for note in _notes(results, where):
         console.print(note, soft_wrap=True)
     if not all(result.ok for result in results):
         raise ValueError(advice(results))
@@ -45,7 +47,7 @@ def _table(results: list[Result]) -> Table:
     return table
 
 
-def _notes(results: list[Result]) -> list[str]:
+def _notes(results: list[Result], device: torch.device) -> list[str]:
     notes = ["", "Error: the worst output or gradient, against float64, as a fraction of its largest value."]
     timings = {result.op: result.timing for result in results if result.timing}
     if timings:
@@ -58,5 +60,9 @@ def _notes(results: list[Result]) -> list[str]:
         notes.append("No Triton kernel ran. Without a GPU, TRITON_INTERPRET=1 runs them in Triton's interpreter.")
     elif interpreting():
         notes.append("The kernels ran in Triton's interpreter, which is never timed.")
+    elif backend_name(device) == "triton+sdpa":
+        notes.append("Below compute capability 8.0, attention runs on PyTorch's SDPA and the blocks as single ops.")
+    elif backend_name(device, torch.float32) == "triton+sdpa":
+        notes.append("In fp32, attention runs on PyTorch's SDPA and the blocks as single ops. Use torch.autocast.")
     notes += [f"{result.op}: {result.fault}" for result in results if not result.ok]
     return notes

@@ -12,7 +12,7 @@ from gpt1_kernels.runtime.checks import check_choice
 from gpt1_kernels.runtime.private import constant_when_compiling
 
 OPS = ("attention", "bias_gelu", "layer_norm", "cross_entropy", "embedding", "adamw", "decode")
-_SWITCHES = (*OPS, "plans", "compute_copies")  # what GPT1_DISABLE may name
+_SWITCHES = (*OPS, "plans")  # what GPT1_DISABLE may name
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_WIDTH = 8192
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
