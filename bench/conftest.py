@@ -5,6 +5,7 @@ row there. Its `extra_info` may hold a `name`, and the `tokens` and `flops` of o
 A test that skips or fails becomes a row that says why.
 """
 
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -18,12 +19,12 @@ from bench.workload import workloads
 from gpt1_kernels import tuning_choices
 
 _REPORT = pytest.StashKey[Report]()
-_FIRST_FILES = ["test_step.py", "test_ops.py"]
+_FIRST_FILES = ["test_step.py", "test_bert.py", "test_ops.py"]
 
 
 def pytest_addoption(parser):
     add = parser.getgroup("gpt1 benchmarks").addoption
-    add("--batches", type=batch_sizes, help="Batch sizes, such as 64,32,16,8. Default: 64 on a GPU, 1 on a CPU.")
+    add("--batches", type=batch_sizes, help="Such as 64,32,16,8. Default: up to 64, as fits the GPU; 1 on a CPU.")
     add("--dropouts", type=dropout_rates, default=[0.1], help="Dropout rates, such as 0.1,0. Default: 0.1.")
     add("--compile-mode", choices=["default", "max-autotune-no-cudagraphs"], help="The baselines' torch.compile mode.")
     add("--tiny", action="store_true", help="Rehearse every contender on a tiny model. The figures mean nothing.")
@@ -85,7 +86,11 @@ def _session(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET", "0") != "0":
             patch.setenv("GPT1_BACKEND", "torch")  # the interpreter is never timed
-        pytestconfig.stash[_REPORT] = Report(describe())
+        report = pytestconfig.stash[_REPORT] = Report(describe())
+        # A failed trial or a fallback changes what was timed, and pytest would hide its notice.
+        handler = logging.Handler(logging.WARNING)
+        handler.emit = lambda record: report.note(record.getMessage())
+        logging.getLogger("gpt1").addHandler(handler)
         yield
 
 

@@ -13,7 +13,7 @@ from bench import machine_code
 from bench.ledger import Entry, Ledger, counting
 from bench.standin import CARDS, stand_in
 from bench.task_batches import BATCH_SIZE, LM_WEIGHT, TASKS, task_examples, task_model
-from gpt1.tasks.packing import pack
+from gpt1.tasks.predicting.packing import pack
 from gpt1.training.optimizer import AdamW
 from gpt1_kernels import restore_tuning, tuning_choices
 
@@ -26,7 +26,7 @@ def step_cost(
     *,
     batch: int = 64,
     length: int = 512,
-    dtype: str = "bf16",
+    dtype: str | None = None,
     dropout: float = 0.1,
     mask: str = "none",
     checkpointing: bool = False,
@@ -39,6 +39,7 @@ def step_cost(
 
     With `finetune`, a packed batch of that task's lengths takes the place of `batch`, `length` and `mask`.
     """
+    dtype = dtype or ("fp16" if gpu == "t4" else "bf16")
     settings = gpt1.Config(**dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), dropout), **config)
     ids = torch.zeros(batch, length, dtype=torch.int64)
     masks = {"none": {}, "padding": {"attention_mask": ids + 1}, "documents": {"document_ids": ids}}[mask]
@@ -57,7 +58,7 @@ def step_cost(
             with counting(driver) as ledger:
                 with torch.autocast("cpu", DTYPES[dtype], enabled=dtype != "fp32"):
                     if finetune:
-                        loss = model.loss(packed, BATCH_SIZE, packed["ends"].numel(), LM_WEIGHT)
+                        loss = model.losses(packed, BATCH_SIZE, packed["ends"].numel(), LM_WEIGHT)["loss"]
                     else:
                         loss = model(ids, labels=ids, **masks).loss
                 optimizer.backward(loss)
@@ -113,7 +114,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--layers", type=int, default=12, dest="n_layer")
-    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    parser.add_argument("--dtype", choices=DTYPES, help="bf16 unless given, and fp16 on a T4")
     parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--mask", choices=MASKS, default="none")
     parser.add_argument("--checkpointing", action="store_true")

@@ -28,14 +28,16 @@ def with_lora(model: nn.Module, dropout: float = 0.0) -> nn.Module:
     return peft.get_peft_model(model, config)
 
 
-def forward_and_backward(model: nn.Module, ids: Tensor) -> Callable[[], None]:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def passes(model: nn.Module, batches: list[dict[str, Tensor]], *, accumulate: bool = False) -> Callable[[], None]:
+    """Forward and backward on each batch, under bf16 autocast."""
+    cleared = [parameter for parameter in model.parameters() if parameter.requires_grad and not accumulate]
 
     def call() -> None:
-        for parameter in trained:
-            parameter.grad = None
-        with torch.autocast(ids.device.type, torch.bfloat16):
-            loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
+        for batch in batches:
+            for parameter in cleared:
+                parameter.grad = None
+            with torch.autocast(batch["input_ids"].device.type, torch.bfloat16):
+                loss = model(**batch).loss
+            loss.backward()
 
     return call

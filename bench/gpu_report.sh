@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, most important first, inside a time limit. See docs/performance.md.
+# The limit never cuts the headline pair, which is our step and the compiled SDPA model's.
 #
 # Each stage is a process of its own, so a crash or a hang costs that stage alone. The checkout need not be installed,
 # and nothing is downloaded. Without a GPU the same stages run on a tiny model, as a rehearsal.
@@ -25,13 +26,13 @@ pytest=("$python" -m pytest -q -rfE --tb=short --color=no -p no:cacheprovider)
 failures='[0-9] (failed|error)|^[.sxX]*[FE][.sxXFE]*$'  # in pytest's summary, or in its row of dots
 log=$out/log.txt
 
-gpu=$("$python" -c 'import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else "")') ||
-    die "$python cannot import torch; set PYTHON to one that can"
-if [[ -n $gpu ]]; then
+facts=$("$python" -m bench.workload 2>>"$log") || die "$python cannot import torch and gpt1; see $log, or set PYTHON"
+read -r batch gpu <<<"$facts"
+if [[ $gpu != CPU ]]; then
     title="Report from $gpu" tiny=()
     nvidia-smi >>"$log" 2>&1
 else
-    title="A rehearsal without a GPU: the kernels are interpreted, and the timings mean nothing" tiny=(--tiny)
+    title="A rehearsal without a GPU: the kernels are interpreted, and the timings mean nothing" tiny=(--tiny) batch=64
 fi
 echo "$title"
 parts=$out/.parts  # gone once the report is written; after a kill, `python -m bench.report` can still join them
@@ -43,6 +44,11 @@ count=1000  # names sort in the order that the stages began
 allow() {
     ends=$((SECONDS + ($1 * budget + 529) / 530))
     ((ends <= deadline)) || ends=$deadline
+}
+
+# Whatever the budget, the next stage has this many seconds.
+at_least() {
+    ((ends >= SECONDS + $1)) || ends=$((SECONDS + $1))
 }
 
 # Run a command until $ends, and leave its output in the log and its row of the table in $parts.
@@ -64,6 +70,7 @@ run() {
         summary=$(grep . "$part.log" | tail -n 1 | tr -d '|' | cut -c 1-120)
         [[ $result == stopped* && $summary =~ $failures ]] && result="FAILED, then $result"
         { printf '\n===== %s: %s\n' "$name" "$*"; cat "$part.log"; } >>"$log"
+        [[ $name == "gpt1 check" ]] && cp "$part.log" "$parts/check"
     fi
     echo "| $name | $result | $((SECONDS - began)) | $summary |" | tee "$part.row"
 }
@@ -73,25 +80,31 @@ start() {
     run "$@" &
 }
 
-# bench NAME SHARE FILE SELECTION BATCHES DROPOUTS
-bench() {
-    allow "$2"
-    start "$1" "${pytest[@]}" "bench/$3" --benchmark-only -k "$4" --batches "$5" --dropouts "$6" \
+# timed NAME FILE SELECTION [BATCHES [DROPOUTS]], until $ends
+timed() {
+    start "$1" "${pytest[@]}" "bench/$2" --benchmark-only -k "$3" --batches "${4-$batch}" --dropouts "${5-0.1}" \
         --report "$parts/$((count + 1))" "${tiny[@]}"
     wait
 }
 
-# The tests' time goes on compiling, so the files run side by side. They get a cache of their own: what they tune, on
-# tiny shapes and a shared GPU, must not be chosen for the benchmarks or for training.
-kernel_tests() {
-    local file files cores
-    cores=$(env -u OMP_NUM_THREADS nproc)
-    local at_once=$((cores < 16 ? cores : 16))
-    mapfile -t files < <(find tests/kernels -path tests/kernels/offline -prune -o -name 'test_*.py' -print | sort)
+# bench SHARE, then as `timed`
+bench() {
     allow "$1"
-    for file in "${files[@]:-tests/kernels}"; do  # with none found, pytest says what is wrong
+    timed "${@:2}"
+}
+
+# Every kernel test, and every `gpu` test elsewhere. Their time goes on compiling, so they run side by side. They get a
+# cache of their own: what they tune, on tiny shapes and a shared GPU, must not be chosen for training.
+tests() {
+    local file cores
+    cores=$(env -u OMP_NUM_THREADS nproc)
+    local at_once=$((cores < 16 ? cores : 16)) apart=(env OMP_NUM_THREADS=1 TRITON_CACHE_DIR="$kernel_cache")
+    allow "$1"
+    start "The other gpu tests" "${apart[@]}" "${pytest[@]}" tests -m gpu --ignore-glob='tests/kernels/test_*.py' \
+        --continue-on-collection-errors
+    for file in tests/kernels/test_*.py; do
         while (($(jobs -rp | wc -l) >= at_once)); do wait -n; done
-        start "$file" env OMP_NUM_THREADS=1 TRITON_CACHE_DIR="$kernel_cache" "${pytest[@]}" "$file"
+        start "$file" "${apart[@]}" "${pytest[@]}" "$file" -m "gpu or not exhaustive"
     done
     wait
 }
@@ -105,6 +118,7 @@ finish() {
         printf '| stage | result | seconds | last line in log.txt |\n| --- | --- | ---: | --- |\n'
         cat "$parts"/*.row 2>/dev/null
         echo
+        [[ -f $parts/check ]] && printf '```\n%s\n```\n\n' "$(cat "$parts/check")"
         if $joined; then cat "$parts/joined/report.md"; else echo "There are no benchmark tables: see log.txt."; fi
     } >"$out/report.md"
     $joined && find "$parts/joined" -type f ! -name report.md -exec mv {} "$out" \;
@@ -125,28 +139,34 @@ interrupt() {
 }
 trap interrupt INT TERM HUP
 
-kernel_tests 130
-bench "Step: ours" 90 test_step.py "fused" 64 0.1
-bench "Step: SDPA model" 150 test_step.py "sdpa_compiled or sdpa_eager" 64 0.1
-bench "Step: transformers, eager" 50 test_step.py "transformers_eager" 64 0.1
-bench "Fine-tuning" 70 test_finetune.py "not compiled" 64 0.1
-bench "Generation" 60 test_generate.py "test_generate and not fuse" 64 0.1
-bench "Optimizer" 30 test_optimizer.py "test_optimizer" 64 0.1
-bench "Ops, forward and backward" 100 test_ops.py "both" 64 0.1
+allow 200
+at_least 200
+timed "Step: ours" test_step.py "fused"
+allow 530
+at_least 300
+timed "Step: SDPA model, compiled" test_step.py "sdpa_compiled"
 allow 60
 start "gpt1 check" "$python" -m gpt1 check
 wait
-bench "Step: batch 8" 40 test_step.py "fused or sdpa_eager" 8 0.1
-bench "Step: no dropout" 50 test_step.py "fused or sdpa_eager" 64 0
-bench "Step: fuse() and fused=False" 50 test_step.py "drop_in or reference" 64 0.1
-bench "GPT-2, whole and with LoRA" 90 test_gpt2.py "not compiled" 64 0.1
-bench "Generation: fuse()" 30 test_generate.py "fuse" 64 0.1
-bench "Fine-tuning: transformers, compiled" 200 test_finetune.py "compiled" 64 0.1
-bench "GPT-2, compiled" 200 test_gpt2.py "compiled" 64 0.1
-bench "Step: batch 8, compiled" 130 test_step.py "sdpa_compiled" 8 0.1
-bench "Step: no dropout, compiled" 130 test_step.py "sdpa_compiled" 64 0
-bench "Step: transformers, compiled" 150 test_step.py "transformers_compiled" 64 0.1
-bench "Ops, forward" 60 test_ops.py "forward" 64 0.1
-bench "Ops, no dropout" 80 test_ops.py "both and (attention or layer_norm or embedding)" 64 0
-bench "Step: batches 32 and 16" 280 test_step.py "fused or sdpa" 32,16 0.1
+tests 180
+bench 70 "BERT" test_bert.py "not compiled"
+bench 60 "Step: eager baselines" test_step.py "sdpa_eager or transformers_eager"
+bench 200 "BERT, compiled" test_bert.py "compiled"
+bench 70 "Fine-tuning" test_finetune.py "not compiled"
+bench 60 "Generation" test_generate.py "test_generate and not fuse"
+bench 30 "Optimizer" test_optimizer.py "test_optimizer"
+bench 100 "Ops, forward and backward" test_ops.py "both"
+((batch > 8)) && bench 40 "Step: batch 8" test_step.py "fused or sdpa_eager" 8
+bench 50 "Step: no dropout" test_step.py "fused or sdpa_eager" "$batch" 0
+bench 50 "Step: fuse() and fused=False" test_step.py "drop_in or reference"
+bench 90 "GPT-2, whole and with LoRA" test_gpt2.py "not compiled"
+bench 30 "Generation: fuse()" test_generate.py "fuse"
+bench 200 "Fine-tuning: transformers, compiled" test_finetune.py "compiled"
+bench 200 "GPT-2, compiled" test_gpt2.py "compiled"
+((batch > 8)) && bench 130 "Step: batch 8, compiled" test_step.py "sdpa_compiled" 8
+bench 130 "Step: no dropout, compiled" test_step.py "sdpa_compiled" "$batch" 0
+bench 150 "Step: transformers, compiled" test_step.py "transformers_compiled"
+bench 60 "Ops, forward" test_ops.py "forward"
+bench 80 "Ops, no dropout" test_ops.py "both and (attention or layer_norm or embedding)" "$batch" 0
+((batch > 32)) && bench 280 "Step: batches 32 and 16" test_step.py "fused or sdpa" 32,16
 finish

@@ -19,6 +19,7 @@ from gpt1_kernels.runtime.launch import KERNELS
 
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MATMULS = ("mm", "addmm", "addmm_")
+_SDPA = "_scaled_dot_product_efficient_attention"
 _OVERWRITES = ("copy_", "_foreach_copy_", "zero_", "fill_", "normal_")
 
 
@@ -85,7 +86,7 @@ class Ledger(TorchDispatchMode):
         if "empty" not in name:
             read = () if name.endswith("_like") or name.startswith("new_") else args[name in _OVERWRITES :]
             written = args[0] if result is None and name.endswith("_") else result
-            self._add(f"aten.{name}", _size(read) + _size(written), name in _MATMULS)
+            self._add(f"aten.{name}", _size(read) + _size(written), name in _MATMULS or name.startswith(_SDPA))
         return result
 
     def _shapes_only(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -116,6 +117,15 @@ class Ledger(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
+def _memory_efficient_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0, **options: Any
+) -> Tensor:
+    """The kernel that SDPA picks on a T4. For CPU tensors it would take its plain formula."""
+    if attn_mask is not None:
+        attn_mask = torch.where(attn_mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], -1)
+    return getattr(torch.ops.aten, _SDPA)(q, k, v, attn_mask, True, dropout_p, **options)[0]
+
+
 @contextlib.contextmanager
 def counting(driver: StandIn) -> Iterator[Ledger]:
     ledger = Ledger()
@@ -132,7 +142,9 @@ def counting(driver: StandIn) -> Iterator[Ledger]:
     with (
         mock.patch.multiple(Tensor, **copies),
         mock.patch.object(driver, "on_launch", ledger._on_launch),
-        mock.patch("gpt1_kernels.common.matmul.has_fp32_output", return_value=True),  # as on a GPU
+        mock.patch("gpt1_kernels.common.matmul.has_fp32_output", return_value=True),  # these three as on a GPU
+        mock.patch("gpt1_kernels.common.cpu_dropout.applies", return_value=False),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", _memory_efficient_sdpa),
         ledger,
     ):
         yield ledger

@@ -22,7 +22,7 @@ def describe() -> dict[str, Any]:
     listed = peak_flops(device_name(device))
     return {
         "hardware": host if device.type == "cpu" else f"{device_name(device)} (host: {host})",
-        "backend": backend_name(device),
+        "backend": backend_name(device, choose_dtype("auto", device)),
         "disabled": os.environ.get("GPT1_DISABLE", ""),
         "versions": {name: version for name in _PACKAGES if (version := _version(name))},
         "peak_flops": listed or _matmul_rate(device),
@@ -44,11 +44,14 @@ def _version(package: str) -> str | None:
 
 
 def _matmul_rate(device: torch.device) -> float:
-    size = 1536 if device.type == "cpu" else 8192
-    matrix = torch.randn(size, size, device=device, dtype=choose_dtype("auto", device))
-    times = []
-    for _ in range(5):
-        start = clock()
-        matrix @ matrix
-        times.append(clock() - start)
+    """The best of five, at the first size that takes 10 ms: a smaller one would not fill the device."""
+    for size in (512, 1024, 2048, 4096, 8192):
+        matrix = torch.randn(size, size, device=device, dtype=choose_dtype("auto", device))
+        times = []
+        for _ in range(5):
+            start = clock()
+            matrix @ matrix
+            times.append(clock() - start)
+        if min(times) >= 0.01:
+            break
     return 2 * size**3 / min(times)

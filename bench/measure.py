@@ -18,7 +18,7 @@ from gpt1_kernels.testing import is_out_of_memory
 Call = Callable[[], Any]
 WARMUP_CALLS = 3  # they compile and tune; a CUDA graph is captured by the call after them
 _PROFILED_CALLS = 2
-_FLUSH_FLOATS = {"cuda": 2**26, "cpu": 2**10}  # 256 MB outgrows every GPU's L2 cache; a CPU only rehearses
+_FLUSH_FLOATS = 2**26  # 256 MB outgrows every GPU's L2 cache
 
 
 def clock() -> float:
@@ -50,7 +50,7 @@ def _measure(benchmark: Any, build: Callable[[], Call], workload: Workload, call
         benchmark.pedantic(call, rounds=2)
         return
     # The profiler can slow a process's launches from its first use on. Profiling first treats every row alike.
-    kernels = kernel_profile(call, workload.device)
+    kernels = kernel_profile(call, workload.device, flush=1 if workload.tiny else _FLUSH_FLOATS)
     benchmark.extra_info.update(kernels=kernels, kernel_seconds=sum(kernel["seconds"] for kernel in kernels) or None)
     benchmark.pedantic(call, rounds=5, iterations=calls, warmup_rounds=1)
 
@@ -78,14 +78,14 @@ def _warm_up_on_cpu(build: Callable[[], Call], calls: int) -> tuple[Call, int]:
     return call, max(accumulate((event.nbytes() for event in changes), initial=0))
 
 
-def kernel_profile(call: Call, device: torch.device) -> list[dict[str, Any]]:
+def kernel_profile(call: Call, device: torch.device, flush: int) -> list[dict[str, Any]]:
     """Each kernel's launches and time in one call, longest first. On a CPU, PyTorch's ops stand for the kernels.
 
-    A call starts with its inputs out of the cache. They are pushed out by `frac_`, which no contender uses, so that
-    its kernel can be left out by name.
+    A call starts with its inputs out of the cache. They are pushed out by `frac_` on `flush` floats; no contender
+    uses that op, so its kernel can be left out by name.
     """
     kind = device.type.upper()
-    filler = torch.zeros(_FLUSH_FLOATS[device.type], device=device)
+    filler = torch.zeros(flush, device=device)
     clock()
     with profile(activities={ProfilerActivity.CPU, getattr(ProfilerActivity, kind)}, acc_events=True) as profiler:
         for _ in range(_PROFILED_CALLS):

@@ -36,7 +36,12 @@ class Report:
     machine: dict[str, Any]
     rows: list[Row] = field(default_factory=list)
     tuning: dict[str, Any] = field(default_factory=dict)  # what `gpt1_kernels.restore_tuning` takes
+    notices: list[str] = field(default_factory=list)  # the library's: fallbacks and failed trials
     version: int = _FORMAT_VERSION
+
+    def note(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
 
     def add(self, row: Row) -> None:
         """Append the row, and fill in what follows from its `seconds` and from the `tokens` and `flops` of a call."""
@@ -64,9 +69,10 @@ class Report:
             f"- Hardware: {machine['hardware']}",
             "- Software: " + ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
             f"- Backend: {machine['backend']}"
-            + ("" if machine["backend"] == "triton" else ". These are PyTorch's ops: no Triton kernel was timed")
+            + (". These are PyTorch's ops: no Triton kernel was timed" if machine["backend"] == "torch" else "")
             + (f". GPT1_DISABLE={machine['disabled']}" if machine["disabled"] else ""),
             f"- MFU is of {_number(machine['peak_flops'] / 1e9)} GFLOP/s: {machine['peak_flops_source']}",
+            *("- Notice: " + " ".join(notice.removeprefix("gpt1: ").split())[:400] for notice in self.notices),
         ]
         for group, rows in self.groups().items():
             lines += ["", f"## {group}", "", *_group_table(rows)]
@@ -108,6 +114,8 @@ def join(folders: Sequence[Path]) -> Report:
             if run.machine[key] != report.machine[key]:
                 raise ValueError(f"{path} has {key} {run.machine[key]!r}, but {files[0]} has {report.machine[key]!r}")
         report.tuning |= run.tuning
+        for notice in run.notices:
+            report.note(notice)
         for row in run.rows:
             report.add(row)
     return report

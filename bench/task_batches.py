@@ -6,7 +6,7 @@ import numpy as np
 
 from gpt1 import GPT, Config
 from gpt1.model.heads import TaskModel
-from gpt1.tasks.transform import Encoded
+from gpt1.tasks.predicting.sequences import Encoded
 
 BATCH_SIZE = 32
 LM_WEIGHT = 0.5

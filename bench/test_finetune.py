@@ -15,10 +15,10 @@ import gpt1
 from bench.baselines import padded, transformers_gpt
 from bench.measure import clock, measure
 from bench.task_batches import BATCH_SIZE, LM_WEIGHT, TASKS, Lengths, task_examples, task_model
-from bench.workload import Workload
-from gpt1.tasks.job import TaskJob
-from gpt1.tasks.settings import Settings
-from gpt1.tasks.transform import Encoded
+from bench.workload import Workload, default_batch
+from gpt1.tasks.finetuning.job import TaskJob
+from gpt1.tasks.finetuning.settings import Settings
+from gpt1.tasks.predicting.sequences import Encoded
 from gpt1.training.hardware import autocast
 from gpt1.training.loop import Options, Recipe
 from gpt1.training.step import Step
@@ -27,7 +27,6 @@ from gpt1.training.world import World
 pytestmark = [pytest.mark.benchmark(timer=clock), pytest.mark.not_brief]
 
 STEPS = 6  # in one timed call, each on another batch
-_BASELINE_SEQUENCES = 32  # in a micro-batch: transformers would need 120 GB for RACE's 128
 CONTENDERS = {
     "graph": "gpt1 finetune",
     "plain": "gpt1 finetune --no-cuda-graph",
@@ -71,7 +70,8 @@ def pad(examples: Sequence[Encoded], device: torch.device) -> list[Tensor]:
 def baseline(model: nn.Module, task: Lengths, examples: list[Encoded], workload: Workload) -> Callable[[], Tensor]:
     """Each micro-batch is padded to its own longest sequence, and is already on the device."""
     optimizer = gpt1.AdamW(model, scale_loss=workload.dtype == torch.float16)
-    size = _BASELINE_SEQUENCES // task.choices
+    # transformers would need 120 GB for RACE's 128 sequences. A micro-batch holds as many as fit at the full context.
+    size = BATCH_SIZE if task.choices == 1 else max(min(default_batch(workload.device), 32) // task.choices, 1)
     micro_batches = [pad(examples[start : start + size], workload.device) for start in range(0, len(examples), size)]
     per_step = BATCH_SIZE // size
 

@@ -17,7 +17,9 @@ def take_turns(benchmark: Any, ours: Callable[[], Any], baseline: Callable[[], A
 
     benchmark.pedantic(ours, setup=run_baseline, rounds=rounds, warmup_rounds=1)
     if benchmark.stats:
-        ratios = [mine / theirs for mine, theirs in zip(benchmark.stats.stats.data, baseline_times[1:], strict=True)]
-        benchmark.extra_info[name] = f"{statistics.median(baseline_times[1:]) * 1e3:,.1f} ms"
-        wins = sum(ratio < 1 for ratio in ratios)
-        benchmark.extra_info["ours ÷ theirs"] = f"{statistics.median(ratios):.2f}, and under 1 in {wins} of {rounds}"
+        mine, theirs = benchmark.stats.stats.data, baseline_times[1:]
+        ratios = [b / a for a, b in zip(mine, theirs, strict=True)]
+        benchmark.extra_info[name] = f"{statistics.median(theirs) * 1e3:,.1f} ms"
+        benchmark.extra_info["speed-up"] = (
+            f"{sum(theirs) / sum(mine):.2f}× over {rounds} turns ({min(ratios):.2f} to {max(ratios):.2f} by turn)"
+        )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,13 +15,16 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the script is f
 
 SCRIPT = Path(__file__).parents[2] / "bench/gpu_report.sh"
 TEST_FILES = ["tests/kernels/test_a.py", "tests/kernels/test_b.py", "tests/kernels/offline/test_c.py"]
+HEADLINE = ["Step: ours", "Step: SDPA model, compiled"]
 STAND_IN = """#!/bin/bash
 echo "interpret=${TRITON_INTERPRET-} cache=${TRITON_CACHE_DIR-} $*" >>"$CALLS"
 case $* in
-    -c*) echo "$GPU" ;;
+    *bench.workload*) echo "$GPU" ;;
     *bench.report*) mkdir "$3" && echo "the tables" >"$3/report.md" && echo "{}" >"$3/report.json" ;;
     *"$FAIL"*) echo "1 failed"; exit 1 ;;
     *"$HANG"*) echo $$ >"$CALLS.pid"; echo "$BEFORE_HANG"; exec sleep 100 ;;
+    *"$SLOW"*) sleep 6 ;;
+    *"gpt1 check"*) echo "gpt1: a notice" >&2 ;;
     *) echo "2 passed" ;;
 esac
 """
@@ -39,7 +43,8 @@ def start(tmp_path):
 
     def start(*arguments, **settings):
         env = {"PATH": os.environ["PATH"], "PYTHON": "./python", "CALLS": str(tmp_path / "calls")}
-        env |= {"GPU": "a GPU", "FAIL": "nothing", "HANG": "nothing", "TRITON_INTERPRET": "1", **settings}
+        env |= {"GPU": "64 a GPU", "FAIL": "nothing", "HANG": "nothing", "SLOW": "nothing"}
+        env |= {"TRITON_INTERPRET": "1", **settings}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(["a checkout/bench/gpu_report.sh", *arguments], cwd=tmp_path, env=env, **pipes)
 
@@ -57,26 +62,40 @@ def results(folder):
     return dict(line[2:].split(" | ")[:2] for line in table.splitlines()[2:])
 
 
-@pytest.mark.parametrize("gpu", ["a GPU", ""])
-def test_kernel_tests_come_first_and_only_a_rehearsal_is_tiny(start, tmp_path, gpu):
+@pytest.mark.parametrize("gpu", ["64 a GPU", "1 CPU"])
+def test_the_headline_comes_first_and_only_a_rehearsal_is_tiny(start, tmp_path, gpu):
     assert finish(start("my report", GPU=gpu)) == (0, "")
-    folder = tmp_path / "my report"
-    assert list(results(folder))[:3] == [*TEST_FILES[:2], "Step: ours"]
+    folder, is_rehearsal = tmp_path / "my report", "CPU" in gpu
+    assert list(results(folder))[:6] == [*HEADLINE, "gpt1 check", "The other gpu tests", *TEST_FILES[:2]]
     assert set(results(folder).values()) == {"ok"}
     assert sorted(os.listdir(folder)) == ["log.txt", "report.json", "report.md"]
-    assert ("rehearsal" in (folder / "report.md").read_text()) == (not gpu)
+    report = (folder / "report.md").read_text()
+    assert ("rehearsal" in report) == is_rehearsal and "```\ngpt1: a notice\n```" in report
     for call in (tmp_path / "calls").read_text().splitlines():
         assert "offline" not in call.partition(" -m ")[2].replace(str(tmp_path), "")
         assert call.startswith("interpret= ")
         assert ("cache= " not in call) == ("tests/kernels" in call)
-        assert ("--tiny" in call) == ("--benchmark-only" in call and not gpu)
+        assert ("--tiny" in call) == ("--benchmark-only" in call and is_rehearsal)
+
+
+def test_a_small_gpu_gets_no_batch_above_its_own(start, tmp_path):
+    assert finish(start("out", GPU="8 Tesla T4"))[0] == 0
+    assert set(re.findall(r"--batches (\S+)", (tmp_path / "calls").read_text())) == {"8"}
+    assert (tmp_path / "out/report.md").read_text().startswith("# Report from Tesla T4\n")
+
+
+def test_a_limit_that_has_run_out_cuts_all_but_the_headline(start, tmp_path):
+    assert finish(start("out", "30", SLOW="-k fused --batches"))[0] == 0  # 30 seconds leave 5 for the stages
+    stages = results(tmp_path / "out")
+    assert [stages.pop(name) for name in HEADLINE] == ["ok", "ok"]
+    assert set(stages.values()) == {"not run: out of time"}
 
 
 def test_it_goes_on_after_a_failure_and_a_hang(start, tmp_path):
     assert finish(start("out", "45", FAIL="test_a.py", HANG="transformers_eager"))[0] == 1
     stages = results(tmp_path / "out")
     assert stages.pop("tests/kernels/test_a.py") == "FAILED: exit status 1"
-    assert stages.pop("Step: transformers, eager") == "stopped: out of time"
+    assert stages.pop("Step: eager baselines") == "stopped: out of time"
     assert stages["gpt1 check"] == "ok"
     assert "1 failed" in (tmp_path / "out/log.txt").read_text()
 
@@ -92,7 +111,7 @@ def test_an_interrupt_stops_the_stage_and_keeps_what_finished(start, tmp_path):
     stage = int((tmp_path / "calls.pid").read_text())
     process.send_signal(signal.SIGTERM)
     assert finish(process)[0] == 130
-    assert list(results(tmp_path / "out"))[-1] == "Step: SDPA model"
+    assert list(results(tmp_path / "out"))[-1] == "BERT"
     assert not Path(f"/proc/{stage}").exists()
 
 
@@ -116,6 +135,8 @@ def test_bad_arguments_get_one_line(start, arguments, settings, message):
 @pytest.mark.exhaustive
 def test_every_stage_runs(tmp_path):
     subprocess.run([SCRIPT, tmp_path, "7200"], env=os.environ | {"PYTHON": sys.executable}, check=True)
-    assert {result for stage, result in results(tmp_path).items() if not stage.startswith("tests/")} == {"ok"}
+    assert {result for stage, result in results(tmp_path).items() if not stage.startswith(("tests/", "The other"))} == {
+        "ok"
+    }
     timed = {row["name"] for row in json.loads((tmp_path / "report.json").read_bytes())["rows"] if "seconds" in row}
     assert {"gpt1.GPT(fused=True)", "SDPA model, compiled", "transformers, compiled", "PyTorch, compiled"} <= timed

@@ -56,6 +56,7 @@ def test_no_ratio_is_given_when_the_first_row_did_not_run():
 def test_the_heading_says_when_kernels_were_left_out():
     assert "no Triton kernel was timed" in report_of(backend="torch").tables()
     assert "no Triton kernel was timed" not in report_of().tables()
+    assert "no Triton kernel was timed" not in report_of(backend="triton+sdpa").tables()
     assert "GPT1_DISABLE=attention" in report_of(disabled="attention").tables()
 
 
@@ -69,6 +70,7 @@ def test_a_long_profile_is_cut_without_losing_time():
 def test_joined_runs_are_compared_with_the_first_and_a_missing_run_is_passed_over(tmp_path):
     first, second = report_of({"seconds": 1.0}), report_of({"name": "baseline", "seconds": 4.0})
     first.tuning = {"kernel": 1}
+    first.notices, second.notices = ["gpt1: a trial\nfailed"], ["gpt1: a trial\nfailed", "another"]
     first.save_json(tmp_path / "a")
     second.save_json(tmp_path / "c")
     saved = tmp_path / "c/report.json"
@@ -76,6 +78,7 @@ def test_joined_runs_are_compared_with_the_first_and_a_missing_run_is_passed_ove
     joined = join([tmp_path / name for name in "abc"])
     assert [(row["name"], row["ratio"]) for row in joined.rows] == [("ours", 1.0), ("baseline", 4.0)]
     assert joined.tuning == {"kernel": 1}
+    assert "made up\n- Notice: a trial failed\n- Notice: another\n" in joined.tables()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from bench import bert
 from bench.measure import kernel_profile, measure
 from bench.workload import workloads
 
@@ -60,14 +61,30 @@ def test_running_out_of_memory_is_a_row_and_other_errors_are_failures():
 
 def test_a_profile_counts_the_launches_of_one_call_and_nothing_else(device):
     x = torch.ones(8, device=device)
-    kernels = kernel_profile(lambda: x.sin_().sin_().sin_().cos_(), device)
+    kernels = kernel_profile(lambda: x.sin_().sin_().sin_().cos_(), device, flush=8)
     assert sorted(("::sin_" in kernel["name"], kernel["launches"]) for kernel in kernels) == [(False, 1), (True, 3)]
 
 
-def test_a_gpu_gets_the_papers_batch_in_bf16(monkeypatch):
+@pytest.mark.parametrize(
+    ("capability", "memory", "title"),
+    [((9, 0), 85e9, "64 × 512, bfloat16"), ((8, 9), 25e9, "16 × 512, bfloat16"), ((7, 5), 15.8e9, "8 × 512, float16")],
+    ids=["H100", "RTX 4090", "T4"],
+)
+def test_a_gpu_gets_the_batch_and_the_dtype_that_suit_it(monkeypatch, capability, memory, title):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: mock.Mock(total_memory=memory))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr("gpt1_kernels.runtime.backend._capability", lambda device: capability)
     (workload,) = workloads(None, [0.1], tiny=False)
-    assert workload.title() == "64 × 512, bfloat16, model dropout 0.1"
+    assert workload.title() == f"{title}, model dropout 0.1"
     assert (workload.config.n_layer, workload.config.vocab_size, workload.brief) == (12, 40_478, False)
+
+
+@pytest.mark.parametrize(("task", "ratio"), [("sst2", 3.0), ("mrpc", 1.5)])
+def test_seeded_lengths_are_padded_as_much_as_the_real_ones(task, ratio, monkeypatch):
+    monkeypatch.delenv("GPT1_TEST_DATA", raising=False)
+    lengths, kind = bert.lengths(bert.TASKS[task])
+    assert kind == "seeded" and lengths.mean() == pytest.approx(bert.TASKS[task].mean, rel=0.03)
+    assert bert.padding_ratio(bert.batches(lengths, 112, torch.device("cpu"))) == pytest.approx(ratio, rel=0.05)
+    assert bert.padding_ratio(bert.batches(lengths, 7, torch.device("cpu"), by_length=True)) < 1.03

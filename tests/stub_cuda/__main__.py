@@ -1,4 +1,4 @@
-"""`python -m tests.stub_cuda ARGUMENTS` runs `python ARGUMENTS` on the stub driver."""
+"""`python -m tests.stub_cuda ARGUMENTS` runs `python ARGUMENTS` on the stub driver. STUB_CARD=t4 makes it a T4."""
 
 import os
 import sys

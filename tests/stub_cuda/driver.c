@@ -44,7 +44,7 @@ static void* new_handle(void) {
 static __thread int current_device;
 static __thread bool has_context;
 
-static const int ATTRIBUTES[256] = {
+static int ATTRIBUTES[256] = {
     [CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = 9,
     [CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT] = 132,
     [CU_DEVICE_ATTRIBUTE_WARP_SIZE] = 32,
@@ -65,11 +65,21 @@ static const int ATTRIBUTES[256] = {
 };
 #define ATTRIBUTE(name) ATTRIBUTES[CU_DEVICE_ATTRIBUTE_##name]
 
+// Under STUB_CARD=t4 they are T4s.
+__attribute__((constructor)) static void choose_card(void) {
+  if (strcmp(getenv("STUB_CARD") ?: "", "t4")) return;
+  ATTRIBUTE(COMPUTE_CAPABILITY_MAJOR) = 7, ATTRIBUTE(COMPUTE_CAPABILITY_MINOR) = 5;
+  ATTRIBUTE(MULTIPROCESSOR_COUNT) = 40, ATTRIBUTE(MAX_THREADS_PER_MULTIPROCESSOR) = 1024;
+  ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) = ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR) = 64 << 10;
+  stub.memory_limit = 14ll << 30;  // what its 15 GB leave beside a context
+}
+
 int cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
   *properties = (struct cudaDeviceProp){
       .name = "Stub H100",
       .totalGlobalMem = stub.memory_limit,
       .major = ATTRIBUTE(COMPUTE_CAPABILITY_MAJOR),
+      .minor = ATTRIBUTE(COMPUTE_CAPABILITY_MINOR),
       .multiProcessorCount = ATTRIBUTE(MULTIPROCESSOR_COUNT),
       .warpSize = ATTRIBUTE(WARP_SIZE),
       .maxThreadsPerBlock = ATTRIBUTE(MAX_THREADS_PER_BLOCK),
@@ -84,6 +94,7 @@ int cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
       .sharedMemPerMultiprocessor = ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
       .l2CacheSize = ATTRIBUTE(L2_CACHE_SIZE),
   };
+  if (properties->major == 7) strcpy(properties->name, "Stub T4");
   return 0;
 }
 
