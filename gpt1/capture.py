@@ -1,36 +1,18 @@
 """CUDA graph capture, for training steps and for decoding alike."""
 
-import warnings
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from gpt1_kernels.support import abandon_capture, enter_capture
+from gpt1_kernels.support import abandon_capture, enter_capture, static_shapes
 
 _IDLE_STREAMS: dict[int, list[torch.cuda.Stream]] = {}
-_preparations: list[list[Callable[[], None]]] = []  # of the step that is being captured, if any
-
-
-def is_capturing_a_step() -> bool:
-    """Whether `GraphedStep` is capturing the caller."""
-    return bool(_preparations)
-
-
-def before_each_replay(prepare: Callable[[], None]) -> None:
-    """Have the step that is being captured run `prepare` before each replay. A replay runs no Python."""
-    _preparations[-1].append(prepare)
-
-
-@contextmanager
-def collecting_preparations() -> Iterator[list[Callable[[], None]]]:
-    _preparations.append([])
-    try:
-        yield _preparations[-1]
-    finally:
-        _preparations.pop()
+_LIVE_GRAPHS: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+_ONE_CAPTURE = threading.RLock()  # a capture begins by waiting for the whole device, which would break another
 
 
 class Recorder:
@@ -47,58 +29,44 @@ class Recorder:
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
-        """Capture needs a stream other than the default, and the work to be captured must already have run on it."""
-        current = torch.cuda.current_stream(self.index)
+        """Run work as a capture will, so that this warms it up: `torch.compile` compiles again for any difference."""
+        current, caches_casts = torch.cuda.current_stream(self.index), torch.is_autocast_cache_enabled()
         self.stream.wait_stream(current)
+        torch.set_autocast_cache_enabled(False)  # autocast frees its cached weights, which a replay would still read
         try:
-            with torch.cuda.stream(self.stream):
+            with torch.cuda.stream(self.stream), static_shapes():
                 yield
         finally:
+            torch.set_autocast_cache_enabled(caches_casts)
             current.wait_stream(self.stream)
 
     def capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-        """Record `work` without running it. Each replay refills the tensors that it returned.
+        """Record `work`, which has already run `on_stream`, without running it. Each replay refills its results.
 
-        A RuntimeError means that it cannot be captured, and leaves the device and its generator usable.
+        A RuntimeError means that it cannot be captured. The device and its generator are then still usable, but this
+        recorder's earlier graphs are not.
         """
-        generator = torch.cuda.default_generators[self.index]
-        random_state = generator.clone_state()
-        graph = torch.cuda.CUDAGraph()
+        generator, graph = torch.cuda.default_generators[self.index], torch.cuda.CUDAGraph()
         pool = next((sibling.pool() for sibling in self._graphs), None) or torch.cuda.graph_pool_handle()
-        try:
-            # Thread-local, so that NCCL's watchdog and a loader thread may go on with their own calls.
-            capturing = torch.cuda.graph(graph, pool, self.stream, capture_error_mode="thread_local")
-            with self.on_stream(), _no_cached_casts(), capturing:
-                enter_capture(generator)
-                with _no_host_syncs():
+        with _ONE_CAPTURE:
+            random_state = generator.clone_state()
+            spared = list(_LIVE_GRAPHS)  # if the garbage collector destroyed one now, that would break the capture
+            try:
+                with self.on_stream(), ExitStack() as capturing:
+                    with torch.inference_mode(False):  # the generator makes tensors here that later captures write
+                        # Thread-local, so that NCCL's watchdog and other threads may go on with their own calls.
+                        capturing.enter_context(torch.cuda.graph(graph, pool, self.stream, "thread_local"))
+                        enter_capture(generator)
                     result = work()
-        except RuntimeError:
-            generator.graphsafe_set_state(random_state)  # a broken capture leaves the generator in capture mode
-            abandon_capture(self.index, pool)
-            raise
+            except RuntimeError as error:
+                generator.graphsafe_set_state(random_state)  # a broken capture leaves the generator in capture mode
+                abandon_capture(self.index, pool)
+                graph.reset()
+                if "previous error during capture" in str(error) and isinstance(error.__context__, RuntimeError):
+                    raise error.__context__ from None
+                raise
+            finally:
+                spared.clear()
+            _LIVE_GRAPHS.add(graph)
         self._graphs.add(graph)
         return graph, result
-
-
-@contextmanager
-def _no_host_syncs() -> Iterator[None]:
-    """Make a host sync raise before it reaches the driver, where it would leave the capture unable to end."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-
-
-@contextmanager
-def _no_cached_casts() -> Iterator[None]:
-    """Autocast frees its copies of the weights when its block ends, and the graph may be replayed after that."""
-    enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(enabled)
