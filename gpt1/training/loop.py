@@ -47,7 +47,7 @@ def train(run: Run, model: nn.Module, job: Job, recipe: Recipe, options: Options
     run.require(**dataclasses.asdict(recipe))
     step = Step(model.train(), job, recipe, options, world)
     if run.resumed:
-        run.restore(step.tensors())
+        step.restore(run.load())
         if run.step == recipe.steps:
             run.console.print(f"{run.folder} has already finished its {recipe.steps:,} steps.")
             return

@@ -1,77 +1,81 @@
 """AdamW with its schedule, clipping and loss scale on the device, so that a step never waits for the host."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from gpt1.capture import before_each_replay, is_capturing_a_step
+from gpt1.training.graph import before_each_replay, is_capturing_a_step
 from gpt1.training.recipe import check_range
-from gpt1_kernels.optim import Counters, Group, Slot, adamw_step
+from gpt1_kernels.optim import Counters, Group, Slot, adamw_step, check_not_capturing
 
 _FIRST_SCALE = 65_536.0
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_COUNTERS = ("applied", "scale", "streak")
+# From the flat layout's names to PyTorch's. Older states in PyTorch's layout have these counters at the top.
+_FLAT_COUNTERS = {"applied": "applied", "scale": "loss_scale", "streak": "streak"}
+_FLAT_STATE = {"steps": "step", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
 
 
 class AdamW(torch.optim.Optimizer):
-    """Takes a module, its parameters, or groups of them. It clips the gradients' norm to `clip`; 0 is no limit.
+    """`torch.optim.AdamW` with clipping and loss scaling built in. It reads nothing back, so a CUDA graph can hold it.
 
-    `lr` is one learning rate, which a scheduler may change, or a table of them indexed by the count of applied updates.
-    An update with a non-finite gradient is skipped: weights, moments and that table stay where they are. Biases and
-    gains are not decayed, except in a group that has a `weight_decay` of its own. A CUDA graph can capture a step.
+    An update with a non-finite gradient is skipped: weights, moments and a table of learning rates stay where they are.
 
-        optimizer.zero_grad()
-        optimizer.backward(loss)  # loss.backward(), after the loss scale if there is one
-        optimizer.step()
+    Args:
+        model: A module, its parameters, or groups of them, all on one device.
+        lr: A learning rate, which a scheduler may change. Or a tensor with one for each applied update, whose last
+            value holds from then on.
+        betas: The decay rates of the two moments.
+        eps: Added to the second moment's root.
+        weight_decay: Decoupled. Biases and gains are spared, except in a group that has a `weight_decay` of its own.
+        clip: The limit on the norm of all the gradients together; 0 for none. `.grad` stays as it was.
+        scale_loss: For fp16. Call `optimizer.backward(loss)` in place of `loss.backward()`. The scale starts at 65,536,
+            halves when an update is skipped, and doubles after 2,000 in a row that are not.
+        **options: PyTorch's `fused`, `foreach` and `capturable`, which change nothing here. Its `amsgrad`, `maximize`
+            and `differentiable` must be false.
     """
 
     def __init__(
         self,
         model: nn.Module | ParamsT,
         lr: float | Tensor = 2.5e-4,
-        *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        *,
         clip: float = 1.0,
         scale_loss: bool = False,
+        **options: bool | None,
     ) -> None:
-        check_range("clip", clip if clip < torch.inf else 0, 0)
+        if unknown := options.keys() - {"fused", "foreach", "capturable", "amsgrad", "maximize", "differentiable"}:
+            raise TypeError(f"AdamW() got an unexpected keyword argument {min(unknown)!r}")
+        _refuse_unread_settings(options)
+        check_range("clip", 0 if clip == torch.inf else clip, 0)
         self.clip, self.scale_loss = clip, scale_loss
         self._names = [name for name, _ in model.named_parameters()] if isinstance(model, nn.Module) else None
         self._has_scaled_a_loss = False
-        self._rates: dict[int, Tensor] = {}  # each group's learning rate or table, on the device
-        self._uploaded: dict[int, float] = {}  # the plain rates that those hold
-        self._counters = Counters(
-            applied=torch.tensor(0),
-            steps=torch.zeros(0, dtype=torch.float32),
-            loss_scale=torch.tensor(_FIRST_SCALE if scale_loss else 1.0, dtype=torch.float32),
-            streak=torch.tensor(0),
-        )
+        scale = torch.tensor(_FIRST_SCALE if scale_loss else 1.0, dtype=torch.float32)
+        self._counters = Counters(torch.tensor(0), steps=torch.zeros(0), loss_scale=scale, streak=torch.tensor(0))
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "decay_vectors": False}
         super().__init__(model.parameters() if isinstance(model, nn.Module) else model, defaults)
-        trainable = [place for place, param in enumerate(self._all_params()) if param.requires_grad]
-        if not trainable:
+        if not any(param.requires_grad for param in self._all_params()):
             raise ValueError("the model has no parameter that requires a gradient")
-        self._allocate(trainable)
-        self._upload_rates()
+        self._prepare_state(first_steps=False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        group: dict[str, Any] = {"decay_vectors": "weight_decay" in param_group} | param_group
-        _refuse_unread_settings(group)
-        super().add_param_group(group)
-        if not isinstance(group["lr"], int | float):
-            group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=group["params"][0].device)
-        else:
-            check_range("lr", group["lr"], 0)
+        settings = self.defaults | param_group
+        _refuse_unread_settings(settings)
+        if isinstance(settings["lr"], int | float):
+            check_range("lr", settings["lr"], 0)
         for name in ("eps", "weight_decay"):
-            check_range(name, group[name], 0)
-        for beta in group["betas"]:
+            check_range(name, settings[name], 0)
+        for beta in settings["betas"]:
             check_range("a beta", beta, 0, 0.9999999)
+        super().add_param_group({"decay_vectors": "weight_decay" in param_group} | param_group | self._saved_counters())
 
     @property
     def applied(self) -> Tensor:
@@ -80,169 +84,196 @@ class AdamW(torch.optim.Optimizer):
 
     @property
     def scale(self) -> Tensor:
+        """The loss scale."""
         return self._counters.loss_scale
 
     @property
-    def streak(self) -> Tensor:
-        return self._counters.streak
-
-    @property
     def rates(self) -> Tensor:
-        """The first group's learning rates, as the next update will read them."""
-        self._upload_rates()
-        return self._rates[0]
+        return self._learning_rates()[0]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._has_scaled_a_loss = False
         super().zero_grad(set_to_none)
 
     def backward(self, loss: Tensor) -> None:
+        """`loss.backward()`, after the loss scale if there is one."""
         self._has_scaled_a_loss = True
         (loss * self.scale if self.scale_loss else loss).backward()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Returns [learning rate, the gradient's norm before clipping, 1 if skipped else 0] on the device.
+        """Update the parameters. Returns [learning rate, gradient norm before clipping, 1 if skipped] on the device.
 
         Given a `closure`, it calls that first, and returns its loss instead, as PyTorch's optimizers do.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self.scale_loss and not self._has_scaled_a_loss:
+        # torch.distributed.checkpoint makes the state with a step of its own, whose learning rates are 0.
+        if self.scale_loss and not self._has_scaled_a_loss and any(rates.any() for rates in self._learning_rates()):
             raise RuntimeError("with scale_loss=True, call optimizer.backward(loss) in place of loss.backward()")
-        self._allocate([place for place, param in enumerate(self._all_params()) if param.grad is not None])
-        if is_capturing_a_step():  # an upload would be captured, and every replay would repeat it
-            before_each_replay(partial(self._prepare_replay, self._captured_settings(), list(self._rates.values())))
-        else:
-            self._upload_rates()
-        report = adamw_step(list(self._groups()), self._counters, clip=self.clip, scale_loss=self.scale_loss)
+        if (slots := self._slots()) is None:
+            self._prepare_state(first_steps=True)
+            slots = self._slots()
+            assert slots is not None
+        if capturing := is_capturing_a_step():
+            before_each_replay(partial(self._prepare_replay, self._addresses(upload=False), self._settings()))
+        parts = zip(slots, self._learning_rates(upload=not capturing), self._settings(), strict=True)
+        groups = [Group(its_slots, rates, betas, eps, decay) for its_slots, rates, (betas, eps, decay, _) in parts]
+        report = adamw_step(groups, self._counters, clip=self.clip, scale_loss=self.scale_loss)
         return report if closure is None else loss
-
-    def _captured_settings(self) -> list[Any]:
-        """What a graph holds as plain numbers. It reads the learning rates through their addresses."""
-        settings = [(tuple(group["betas"]), group["eps"], group["weight_decay"]) for group in self.param_groups]
-        return [self.clip, *settings, *((rates.data_ptr(), len(rates)) for rates in self._rates.values())]
-
-    def _prepare_replay(self, captured: list[Any], kept_alive: list[Tensor]) -> None:
-        self._upload_rates()
-        if self._captured_settings() != captured:
-            raise RuntimeError(
-                "betas, eps, weight_decay, clip or a table of learning rates was replaced after the step became a CUDA "
-                "graph. Call the GraphedStep's reset() after such a change, and give OneCycleLR cycle_momentum=False"
-            )
 
     def _all_params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _groups(self) -> Iterator[Group]:
-        first = 0
-        for index, group in enumerate(self.param_groups):
-            slots = []
-            for place, param in enumerate(group["params"], first):
-                if (grad := param.grad) is not None:
-                    state, decays = self.state[param], param.ndim > 1 or group["decay_vectors"]
-                    slots.append(Slot(param, grad, state["exp_avg"], state["exp_avg_sq"], place, decays))
-            first += len(group["params"])
-            yield Group(slots, self._rates[index], group["betas"], group["eps"], group["weight_decay"])
+    def _saved_counters(self) -> dict[str, Tensor]:
+        """Every group holds these, as PyTorch's tools keep no other part of a state than groups and parameters."""
+        names = ("applied", "loss_scale", "streak") if self.scale_loss else ("applied",)
+        return {name: getattr(self._counters, name) for name in names}
 
-    def _allocate(self, places: list[int]) -> None:
-        """Give these parameters their state, on their device. They may have been unfrozen, added or moved since."""
-        params = self._all_params()
-        devices = {params[place].device for place in places}
-        if len(devices) > 1:
-            raise ValueError(f"the parameters are on {' and '.join(sorted(map(str, devices)))}; they must share one")
-        steps = self._counters.steps
-        device = devices.pop() if devices else steps.device
-        if steps.device != device or len(steps) != len(params):
-            steps = nn.functional.pad(steps, (0, len(params) - len(steps)))
-            self._counters = Counters(*(counter.to(device) for counter in self._counters._replace(steps=steps)))
-            self._rates, self._uploaded = {}, {}
-            places = [*places, *(place for place, param in enumerate(params) if param in self.state)]
-            for state in self.state.values():
-                state.pop("step", None)
-        for place in places:
-            param = params[place]
-            if "step" not in (state := self.state[param]):
-                state["step"] = self._counters.steps[place]
-                for name in _MOMENTS:
-                    state[name] = state[name].to(param) if name in state else torch.zeros_like(param.detach())
-
-    def _upload_rates(self) -> None:
-        """A scheduler fills a tensor in place, but replaces a plain number."""
-        device = self._counters.steps.device
-        for index, group in enumerate(self.param_groups):
-            if isinstance(lr := group["lr"], Tensor):
-                group["lr"] = lr.to(device, torch.float32).contiguous()
-                self._rates[index] = group["lr"].view(-1)
-                self._uploaded.pop(index, None)
-            elif self._uploaded.get(index) != lr:
-                if index not in self._uploaded:
-                    self._rates[index] = torch.empty(1, dtype=torch.float32, device=device)
-                self._rates[index].fill_(lr)
-                self._uploaded[index] = lr
-
-    def state_dict(self) -> dict[str, Any]:
-        """The live tensors, not copies. Flat, for a module with no scheduler; otherwise in PyTorch's layout."""
-        counters = {name: getattr(self, name) for name in _COUNTERS}
-        if self._names is None or len(self.param_groups) > 1 or "initial_lr" in self.param_groups[0]:
-            return super().state_dict() | counters
-        named = [(name, param) for name, param in zip(self._names, self._all_params(), strict=True)]
-        return counters | {
-            f"{key}.{name}": self.state[param][kind]
-            for key, kind in (("exp_avg", "exp_avg"), ("exp_avg_sq", "exp_avg_sq"), ("steps", "step"))
-            for name, param in named
-            if param in self.state
-        }
+    def _slots(self) -> list[list[Slot]] | None:
+        """Each group's parameters that have gradients; or None, if one's state is missing or has been changed."""
+        slots: list[list[Slot]] = [[] for _ in self.param_groups]
+        for group, its_slots in zip(self.param_groups, slots, strict=True):
+            for param in group["params"]:
+                if (grad := param.grad) is None:
+                    continue
+                state, (place, step) = self.state.get(param, {}), self._places.get(id(param), (0, None))
+                if step is None or state.get("step") is not step:
+                    return None
+                mean, square = state["exp_avg"], state["exp_avg_sq"]
+                fits = param.shape == mean.shape == square.shape and param.dtype == mean.dtype
+                if not fits or param.device != mean.device:
+                    return None
+                its_slots.append(Slot(param, grad, mean, square, place, param.ndim > 1 or group["decay_vectors"]))
+        return slots
 
     @torch.no_grad()
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes either layout, or `torch.optim.AdamW`'s state. It is copied in place, so a CUDA graph stays valid."""
-        params = self._all_params()
-        for group in state.get("param_groups", ()):
-            _refuse_unread_settings(group)
-        saved = self._read_groups(state) if "param_groups" in state else self._read_flat(state)
-        for place, its in saved.items():
-            if (shape := its["exp_avg"].shape) != params[place].shape:
-                raise ValueError(f"parameter {place} has shape {list(params[place].shape)}, but was {list(shape)}")
-        self._allocate(list(saved))
+    def _prepare_state(self, first_steps: bool) -> None:
+        """Put all state beside its parameters. With `first_steps`, make it for any that has a gradient and none yet.
+
+        `self.state` is the truth, and anyone may edit it. Its step counts become views of one tensor, for the kernels.
+        """
+        everyone = self._all_params()
+        params = [param for param in everyone if self.state.get(param) or (first_steps and param.grad is not None)]
+        devices = {param.device for param in params or [param for param in everyone if param.requires_grad]}
+        if len(devices) > 1:
+            raise ValueError(f"the parameters are on {' and '.join(sorted(map(str, devices)))}; they must share one")
+        device = devices.pop() if devices else self.applied.device
+        check_not_capturing(device)
+        _check_shapes(self.state)
+        steps = torch.zeros(len(params), dtype=torch.float32, device=device)
+        self._counters = Counters(*(counter.to(device) for counter in self._counters._replace(steps=steps)))
+        self._places: dict[int, tuple[int, Tensor]] = {}  # by a parameter's id: its place in `steps`, and that view
+        self._uploaded: dict[int, tuple[float, Tensor]] = {}  # by a group's index: its plain learning rate
         for place, param in enumerate(params):
-            for name, tensor in self.state.get(param, {}).items():
-                tensor.copy_(saved[place][name]) if place in saved else tensor.zero_()
-        for group, its in zip(self.param_groups, state.get("param_groups", ()), strict=False):
-            for name, value in its.items():
-                if name == "lr" and isinstance(group["lr"], Tensor):
-                    group["lr"].copy_(torch.as_tensor(value))
-                elif name != "params":
-                    group[name] = value
-        self.applied.copy_(self._counters.steps.max())
-        for name in _COUNTERS:
-            if name in state:
-                getattr(self, name).copy_(state[name])
+            state, step = self.state[param], steps[place]
+            state["step"] = step.copy_(torch.as_tensor(state["step"])) if "step" in state else step
+            for name in _MOMENTS:
+                state[name] = state[name].to(param.device, param.dtype) if name in state else torch.zeros_like(param)
+            self._places[id(param)] = place, step
+        for group in self.param_groups:
+            group.update(self._saved_counters())
 
-    def _read_groups(self, state: Mapping[str, Any]) -> dict[int, dict[str, Tensor]]:
-        sizes, were = (
-            [len(group["params"]) for group in groups] for groups in (self.param_groups, state["param_groups"])
-        )
-        if sizes != were:
-            raise ValueError(f"the parameter groups have sizes {sizes}, but the saved ones {were}")
-        keys = [key for group in state["param_groups"] for key in group["params"]]
-        return {place: state["state"][key] for place, key in enumerate(keys) if state["state"].get(key)}
+    def _learning_rates(self, upload: bool = True) -> list[Tensor]:
+        """Each group's learning rates, on the device. An upload inside a capture would be repeated by every replay."""
+        device, rates = self.applied.device, []
+        for index, group in enumerate(self.param_groups):
+            lr = group["lr"]
+            if isinstance(lr, Real) or (isinstance(lr, Tensor) and lr.is_cpu and lr.numel() == 1):
+                if index not in self._uploaded:
+                    check_not_capturing(device)
+                    self._uploaded[index] = torch.nan, torch.empty(1, dtype=torch.float32, device=device)
+                value, buffer = self._uploaded[index]
+                if upload and value != float(lr):
+                    self._uploaded[index] = float(lr), buffer.fill_(float(lr))
+                rates.append(buffer)
+            else:
+                if not (isinstance(lr, Tensor) and lr.device == device and lr.dtype == torch.float32):
+                    check_not_capturing(device)
+                group["lr"] = torch.as_tensor(lr, dtype=torch.float32, device=device).contiguous()
+                rates.append(group["lr"].view(-1))
+        return rates
 
-    def _read_flat(self, state: Mapping[str, Any]) -> dict[int, dict[str, Tensor]]:
+    def _settings(self) -> list[tuple[tuple[float, ...], float, float, float]]:
+        """What a graph holds as plain numbers, for each group."""
+        groups = self.param_groups
+        return [(tuple(map(float, each["betas"])), each["eps"], each["weight_decay"], self.clip) for each in groups]
+
+    def _addresses(self, upload: bool) -> list[tuple[int, int, bool]]:
+        """What a graph reads and writes."""
+        params = self._all_params()
+        moments = [state[name] for state in self.state.values() for name in _MOMENTS if name in state]
+        tensors = *params, *moments, *self._counters, *self._learning_rates(upload)
+        return [(tensor.data_ptr(), tensor.numel(), tensor.requires_grad) for tensor in tensors]
+
+    def _prepare_replay(self, addresses: list[Any], settings: list[Any]) -> bool:
+        """Upload the learning rates, and say whether the graph still works on this optimizer's tensors."""
+        if self._addresses(upload=True) != addresses:
+            return False
+        if self._settings() != settings:  # a new capture for each change would be slower than no graph
+            raise RuntimeError(
+                "betas, eps, weight_decay or clip changed after the step became a CUDA graph. Call the GraphedStep's "
+                "reset() after such a change, and give OneCycleLR cycle_momentum=False"
+            )
+        return True
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take a copy of a state of this class or of `torch.optim.AdamW`, with its groups' settings.
+
+        It also reads the flat layout of a run's checkpoint, which names the parameters and holds no settings.
+        """
+        saved = dict(state_dict) if "param_groups" in state_dict else self._unflatten(state_dict)
+        counters = {new: state_dict[old] for old, new in _FLAT_COUNTERS.items() if old in state_dict}
+        super().load_state_dict(saved | {"param_groups": [group | counters for group in saved["param_groups"]]})
+
+    def _unflatten(self, flat: Mapping[str, Any]) -> dict[str, Any]:
         if self._names is None:
             raise ValueError("this state names its parameters, so build the optimizer from the module: AdamW(model)")
-        return {
-            place: {"step": state[f"steps.{name}"], **{kind: state[f"{kind}.{name}"] for kind in _MOMENTS}}
-            for place, (name, param) in enumerate(zip(self._names, self._all_params(), strict=False))
-            if f"steps.{name}" in state or (param.requires_grad and param in self.state)
-        }
+        params = dict(zip(self._names, self._all_params(), strict=False))
+        names = [key.removeprefix("steps.") for key in flat if key.startswith("steps.")]
+        if unknown := [name for name in names if name not in params]:
+            raise ValueError(f"the state has a parameter named {unknown[0]}, and the model has none")
+        state = {id(params[name]): {new: flat[f"{old}.{name}"] for old, new in _FLAT_STATE.items()} for name in names}
+        groups = [group | {"params": list(map(id, group["params"]))} for group in self.param_groups]
+        return {"state": state, "param_groups": groups}
 
     def __getstate__(self) -> dict[str, Any]:
         """PyTorch's would keep only the groups and their state."""
         ours = "clip", "scale_loss", "_names", "_has_scaled_a_loss", "_counters"
-        return super().__getstate__() | {name: getattr(self, name) for name in ours} | {"_rates": {}, "_uploaded": {}}
+        return super().__getstate__() | {name: getattr(self, name) for name in ours}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        """PyTorch's `load_state_dict` calls this too, between its two kinds of hook."""
+        _check_shapes(saved["state"])
+        for group in saved["param_groups"]:
+            _refuse_unread_settings(group)
+            group.setdefault("decay_vectors", True)  # as torch.optim.AdamW, whose group this is
+        super().__setstate__(saved)
+        for state in self.state.values():  # or the optimizer that they came from would go on sharing them
+            state.update({name: state[name].clone() for name in _MOMENTS if name in state})
+        counters = self.param_groups[0].copy()
+        self._prepare_state(first_steps=False)
+        if "_counters" not in saved:  # a pickle brings its own
+            counters["applied"] = max([int(counters.get("applied", 0)), *self._counters.steps.tolist()])
+            for name, counter in self._saved_counters().items():
+                counter.copy_(torch.as_tensor(counters.get(name, counter)))
+
+
+def flat_state(optimizer: AdamW) -> dict[str, Tensor]:
+    """The live tensors of an optimizer that was built from a module, by name, as a run's checkpoint holds them."""
+    named = zip(optimizer._names or (), optimizer._all_params(), strict=False)
+    states = {name: optimizer.state[param] for name, param in named if optimizer.state.get(param)}
+    flat = {f"{old}.{name}": state[new] for old, new in _FLAT_STATE.items() for name, state in states.items()}
+    return flat | {old: getattr(optimizer._counters, new) for old, new in _FLAT_COUNTERS.items()}
+
+
+def _check_shapes(states: Mapping[Any, Mapping[str, Tensor]]) -> None:
+    for param, state in states.items():
+        for name in _MOMENTS:
+            if isinstance(param, Tensor) and name in state and (shape := state[name].shape) != param.shape:
+                raise ValueError(f"a parameter has shape {list(param.shape)}, but its {name} has {list(shape)}")
 
 
 def _refuse_unread_settings(group: Mapping[str, Any]) -> None:
-    for name in ("amsgrad", "maximize", "clip"):
+    for name in ("amsgrad", "maximize", "differentiable", "clip"):
         if group.get(name):
-            raise ValueError(f"a parameter group has {name}={group[name]}; gpt1.AdamW's groups have no such setting")
+            raise ValueError(f"{name}={group[name]} is not a setting that gpt1.AdamW's parameter groups can have")

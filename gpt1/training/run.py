@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from gpt1.io import atomic
@@ -77,15 +77,9 @@ class Run:
         except (SafetensorError, OSError) as error:
             raise OSError(f"could not save {self._path}; any earlier checkpoint is intact: {error}") from error
 
-    @torch.no_grad()
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        """Fill `tensors` from the checkpoint."""
-        with safe_open(self._path, "pt") as file:
-            names = set(file.keys())
-            for name, tensor in tensors.items():
-                if name not in names or file.get_slice(name).get_shape() != list(tensor.shape):
-                    raise ValueError(f"{self._path} has no {name} of shape {list(tensor.shape)}")
-                tensor.copy_(file.get_tensor(name))
+    def load(self) -> dict[str, Tensor]:
+        """The checkpoint's tensors, on the CPU."""
+        return load_file(self._path)
 
 
 def saved_settings(folder: Path) -> dict[str, Any]:

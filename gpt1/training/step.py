@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gpt1.training.graph import GraphedStep
 from gpt1.training.hardware import autocast, choose_dtype
 from gpt1.training.job import Job
-from gpt1.training.optimizer import AdamW
+from gpt1.training.optimizer import AdamW, flat_state
 from gpt1.training.recipe import Options, Recipe
 from gpt1.training.world import World
 from gpt1_kernels.support import stop_timing
@@ -84,9 +84,19 @@ class Step:
 
     def tensors(self) -> dict[str, Tensor]:
         """All that an update changes, by name. A tied weight appears once."""
-        weights = {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
-        parts = {"model": weights, "optimizer": self.optimizer.state_dict()}
-        return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+        return self._weights() | {f"optimizer.{name}": each for name, each in flat_state(self.optimizer).items()}
+
+    @torch.no_grad()
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        """Load what `tensors` gave."""
+        for name, weight in self._weights().items():
+            if name not in saved or saved[name].shape != weight.shape:
+                raise ValueError(f"the run's checkpoint has no {name} of shape {list(weight.shape)}")
+            weight.copy_(saved[name])
+        self.optimizer.load_state_dict({name.removeprefix("optimizer."): each for name, each in saved.items()})
+
+    def _weights(self) -> dict[str, Tensor]:
+        return dict([*self.model.named_parameters("model"), *self.model.named_buffers("model")])
 
     def free_memory(self) -> None:
         """Before an evaluation, which could not use what the graphs' pool and the last gradients hold."""

@@ -1,5 +1,8 @@
 import copy
+import io
 import math
+import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -186,18 +189,219 @@ def test_a_state_in_pytorchs_layout_continues(saver, tmp_path):
     step(loaded, twin)
     assert loaded.applied == 2
     assert_close(twin.state_dict(), model.state_dict())
-    with pytest.raises(ValueError, match=r"sizes \[2\], but the saved ones \[6\]"):
+    with pytest.raises(ValueError, match="size of optimizer's group"):
         gpt1.AdamW(twin[0].parameters()).load_state_dict(saved.state_dict())
 
 
-def test_a_modules_optimizer_resumes_at_its_schedulers_rate():
+@pytest.mark.parametrize("layout", ["flat", "pytorch", "pickled"])
+def test_what_the_release_stored_goes_on(layout):
+    """Commit ed14c2c wrote each after an update, a skipped one and another, with the next update's result."""
+    saved = torch.load(Path(__file__).with_name("released_optimizers.pt"), weights_only=False)[layout]
+    model, optimizer = saved["model"], saved["optimizer"]
+    if layout != "pickled":
+        optimizer = gpt1.AdamW(model, torch.tensor([0.1, 0.2, 0.3, 0.4]), weight_decay=0.5, scale_loss=True)
+        optimizer.load_state_dict(saved["optimizer"])
+    assert update(optimizer, model, saved["x"]) == pytest.approx(saved["report"].tolist())
+    assert_close(model.state_dict(), saved["after"])
+    assert (optimizer.applied, optimizer.scale) == (3, 32_768)
+
+
+class Twin:
+    """Parameters and an optimizer, ours or PyTorch's, that take the same actions as the other twin."""
+
+    SHAPES = (3, 4), (5,), (2, 2), (), (4, 3), (6,)
+
+    def __init__(self, kind, device, clip, seed):
+        self.kind, self.clip, self.draw = kind, clip, random.Random(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.params = [nn.Parameter(self.normal(shape, device)) for shape in self.SHAPES]
+        self.optimizer = self.build([self.params[:2], self.params[2:3]])
+
+    def normal(self, shape, device):
+        return torch.randn(shape, generator=self.generator).to(device)
+
+    def build(self, groups):
+        groups = [{"params": list(params), "weight_decay": 0.1} for params in groups]
+        # A large epsilon, or Adam would hide the size of the gradient, and so a wrong clip.
+        return self.kind(groups, 0.05, (0.8, 0.9), 0.1, **{"clip": self.clip} if self.kind is gpt1.AdamW else {})
+
+    def held(self):
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def step(self):
+        for param in self.held():
+            grad = self.normal(param.shape[::-1], param.device).t()  # with other strides than its parameter
+            param.grad = self.draw.choice([grad, grad.contiguous(), grad.contiguous(), None])
+        if self.kind is gpt1.AdamW:
+            before = copy.deepcopy([param.grad for param in self.params])
+            self.optimizer.step()
+            assert_close([param.grad for param in self.params], before, rtol=0, atol=0)
+        else:
+            nn.utils.clip_grad_norm_(self.held(), self.clip or math.inf)
+            self.optimizer.step()
+
+    def edit_a_group(self):
+        value = self.draw.uniform(0.01, 0.5)
+        edits = [{"lr": value}, {"lr": torch.tensor(value)}, {"betas": (value, 0.7)}, {"eps": value}]
+        self.draw.choice(self.optimizer.param_groups).update(self.draw.choice([*edits, {"weight_decay": value}]))
+
+    def add_a_group(self):
+        spare = [param for param in self.params if param not in set(self.held())]
+        self.optimizer.add_param_group({"params": spare[: self.draw.randint(0, 2)], "weight_decay": 0.3})
+
+    def drop_a_group(self):
+        if len(self.optimizer.param_groups[-1]["params"]) and len(self.optimizer.param_groups) > 1:
+            for param in self.optimizer.param_groups.pop(0)["params"]:
+                self.optimizer.state.pop(param, None)
+
+    def reorder(self):
+        self.draw.shuffle(self.draw.choice(self.optimizer.param_groups)["params"])
+
+    def forget(self):
+        self.optimizer.state.pop(self.draw.choice(self.params), None)
+        if self.draw.random() < 0.3:
+            self.optimizer.state.clear()
+
+    def save_and_load(self):
+        """Into a new optimizer, by way of either kind."""
+        groups = [group["params"] for group in self.optimizer.param_groups]
+        for optimizer in self.draw.choice([gpt1.AdamW, torch.optim.AdamW])([{"params": g} for g in groups]), None:
+            torch.save(self.optimizer.state_dict(), file := io.BytesIO())
+            self.optimizer = optimizer or self.build(groups)
+            self.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        for group in self.optimizer.param_groups:
+            group["foreach"] = False  # on a GPU, PyTorch's default refuses a tensor as the learning rate
+
+    def go_back(self):
+        saved = copy.deepcopy(self.optimizer.state_dict())
+        self.step()
+        self.optimizer.load_state_dict(saved)
+
+    def be_copied(self):
+        self.params, self.optimizer = copy.deepcopy((self.params, self.optimizer))
+
+    def outcome(self):
+        states = [self.optimizer.state.get(param, {}) for param in self.params]
+        return self.params, [{name: value.cpu() for name, value in state.items()} for state in states]
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("seed", range(6))
+def test_any_sequence_of_steps_edits_saves_and_loads_equals_pytorchs(device, seed):
+    ours, theirs = (Twin(kind, device, seed % 2, seed) for kind in (gpt1.AdamW, torch.optim.AdamW))
+    others = ["edit_a_group", "add_a_group", "drop_a_group", "reorder", "forget", "go_back", "be_copied"]
+    actions = random.Random(seed).sample(["step"] * 8 + ["edit_a_group", "save_and_load"] * 2 + others, 19)
+    for count, action in enumerate(["save_and_load", *actions, "step"]):
+        getattr(ours, action)()
+        getattr(theirs, action)()
+        assert_close(ours.outcome(), theirs.outcome(), msg=lambda text, done=actions[:count]: f"{done}: {text}")
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_parameter_with_strides_updates_only_its_own_elements(device):
+    big = torch.randn(4, 6, device=device)
+    results = []
+    for kind, extra in (gpt1.AdamW, {"clip": 0}), (torch.optim.AdamW, {}):
+        results.append(big.clone())
+        param = nn.Parameter(results[-1][:, :2])
+        optimizer = kind([param], 0.1, eps=0.1, **extra)
+        for _ in range(2):
+            param.grad = big[:, 2:4].contiguous()
+            optimizer.step()
+    assert_close(*results)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_the_model_may_change_its_dtype(device, steps_before):
+    model, x = small(device), torch.randn(5, 6, device=device)
+    optimizer = gpt1.AdamW(model, 0.05)
+    for _ in range(steps_before):
+        update(optimizer, model, x)
+    model, x = model.to(torch.bfloat16), x.bfloat16()
+    before = model(x).square().mean()
+    for _ in range(4):
+        update(optimizer, model, x)
+    assert model(x).square().mean() < before / 2
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_parameter_that_has_outgrown_its_state_is_refused(device):
+    model = nn.Linear(6, 2, bias=False, device=device)
+    optimizer, x = gpt1.AdamW(model), torch.randn(5, 6, device=device)
+    update(optimizer, model, x)
+    saved, model.weight.data = optimizer.state_dict(), torch.ones(9, 6, device=device)
+    for use in lambda: update(optimizer, model, x), lambda: gpt1.AdamW(model).load_state_dict(saved):
+        with pytest.raises(ValueError, match=r"shape \[9, 6\], but its exp_avg has \[2, 6\]"):
+            use()
+
+
+@pytest.mark.usefixtures("backend")
+def test_an_empty_group_and_pytorchs_options_are_taken(device):
+    model, x = small(device), torch.randn(5, 6, device=device)
+    groups = [{"params": []}, {"params": model.parameters()}]
+    optimizer = gpt1.AdamW(groups, torch.tensor(0.5), fused=True, foreach=None, capturable=True, amsgrad=False)
+    assert update(optimizer, model, x)[::2] == [0.5, 0] and len(optimizer.state) == 6
+    with pytest.raises(TypeError, match="momentum"):
+        gpt1.AdamW(model, momentum=0.9)
+
+
+@pytest.mark.usefixtures("backend")
+def test_finite_fp16_gradients_whose_norm_is_past_fp16_are_applied(device):
+    param = nn.Parameter(torch.zeros(100, 100, dtype=torch.float16, device=device))
+    param.grad = torch.full_like(param, 1000)
+    assert gpt1.AdamW([param], 0.5).step().tolist() == pytest.approx([0.5, 100_000, 0], rel=1e-5)
+    assert_close(param.detach(), torch.full_like(param, -0.5))
+
+
+def test_pytorchs_state_goes_on_decaying_its_biases():
+    model, x = small("cpu"), torch.randn(5, 6)
+    twin, theirs = copy.deepcopy(model), torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5)
+    ours = gpt1.AdamW(twin, clip=0)
+    ours.load_state_dict(theirs.state_dict())
+    update(ours, twin, x)
+    model(x).square().mean().backward()
+    theirs.step()
+    assert_close(twin.state_dict(), model.state_dict())
+
+
+def test_a_loss_scale_is_not_loaded_where_no_loss_is_scaled():
+    model, x = small("cpu"), torch.randn(5, 6)
+    scaled, unscaled = gpt1.AdamW(model, 0, scale_loss=True), gpt1.AdamW(model, 0)
+    report = update(scaled, model, x)
+    unscaled.load_state_dict(scaled.state_dict())
+    assert update(unscaled, model, x) == pytest.approx(report)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_the_distributed_checkpoints_functions_and_the_state_dicts_hooks(flatten):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    model, x, calls = small("cpu"), torch.randn(5, 6), []
+    saved = gpt1.AdamW(model, torch.tensor([0.1, 0.2, 0.3]), scale_loss=True)
+    for factor in (1, math.inf):
+        update(saved, model, x, factor)
+    twin = copy.deepcopy(model)
+    loaded, options = gpt1.AdamW(twin, scale_loss=True), dcp.StateDictOptions(flatten_optimizer_state_dict=flatten)
+    saved.register_state_dict_pre_hook(lambda *_: calls.append("saving"))
+    saved.register_state_dict_post_hook(lambda *_: calls.append("saved"))
+    loaded.register_load_state_dict_pre_hook(lambda *_: calls.append("loading"))
+    loaded.register_load_state_dict_post_hook(lambda optimizer: calls.append(optimizer.scale.item()))
+    state = dcp.get_optimizer_state_dict(model, saved, options=options)
+    dcp.set_optimizer_state_dict(twin, loaded, state, options=options)
+    assert calls == ["saving", "saved", "loading", 32_768]
+    assert update(loaded, twin, x) == update(saved, model, x)
+    assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_plateau_schedulers_rate_comes_back():
     model = small("cpu")
     saved, loaded = gpt1.AdamW(model, 1.0), gpt1.AdamW(model, 1.0)
-    scheduler = torch.optim.lr_scheduler.StepLR(saved, 1, gamma=0.5)
-    update(saved, model, torch.randn(5, 6))
-    scheduler.step()
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(saved, factor=0.5, patience=0)
+    for loss in (1.0, 2.0):
+        scheduler.step(loss)
     loaded.load_state_dict(saved.state_dict())
-    assert loaded.rates.tolist() == [0.5] and loaded.applied == 1
+    assert update(loaded, model, torch.randn(5, 6))[0] == 0.5
 
 
 @pytest.mark.parametrize("name", ["amsgrad", "maximize"])

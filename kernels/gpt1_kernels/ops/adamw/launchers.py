@@ -111,6 +111,7 @@ def _on_device(places: tuple[int, ...], device: torch.device) -> Tensor:
 
 def _upload(values: Sequence[object], device: torch.device) -> Tensor:
     """From pinned memory, or the copy would be a host sync."""
+    state.check_not_capturing(device)
     with torch.inference_mode(False):
         on_host = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         return on_host.to(device, non_blocking=True)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 GROWTH_INTERVAL = 2000  # finite updates in a row before the loss scale doubles
@@ -21,7 +22,7 @@ class Slot(NamedTuple):
 class Group(NamedTuple):
     slots: list[Slot]
     rates: Tensor  # learning rates, by the count of applied updates; the last one holds from then on
-    betas: tuple[float, float]
+    betas: tuple[float, ...]
     eps: float
     weight_decay: float
 
@@ -33,3 +34,13 @@ class Counters(NamedTuple):
     steps: Tensor  # fp32: that count for each parameter, which may have sat some out
     loss_scale: Tensor
     streak: Tensor  # int64: finite updates since the last that was not
+
+
+class NotWarmedUp(RuntimeError):
+    """A step has to run once outside a CUDA graph, to make its state, before it can be captured."""
+
+
+def check_not_capturing(device: torch.device) -> None:
+    """Call this before making a tensor that outlasts a step. In a capture, only replays would fill it, each anew."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise NotWarmedUp("AdamW cannot make its state inside a CUDA graph's capture; run one step before it")
