@@ -9,7 +9,7 @@ from torch import Tensor
 from gpt1.capture import Recorder
 from gpt1_kernels.support import notice
 
-# Starting a capture or timing a kernel waits for the whole GPU, which would break another thread's capture.
+# Held through a capture. Timing a kernel in another thread would break it, and drawing a sample there would raise.
 capture_lock = threading.RLock()
 
 

@@ -190,6 +190,18 @@ def test_prefill_and_steps_give_the_whole_models_logits(variant, afn, autocast, 
     assert decoder.step(ids[:, 0]).isnan().all(1).tolist() == [True, False]  # the first row is full
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 9], ids=["few rows", "cuBLAS"])
+def test_graphed_generation_in_fp16_takes_the_models_likeliest_tokens(rows):
+    """fp16 is what a T4 runs in. Rounding may swap two tokens that are nearly tied, so logits are compared."""
+    model, ids = tiny_gpt(n_layer=1).cuda(), ids_below(VOCAB, rows, 3)
+    with torch.autocast("cuda", FP16):
+        ids = model.generate(ids, max_new_tokens=4)
+    model.transformer.fused = False
+    logits = model(ids).logits[:, 2:-1]
+    assert model in kept._KEPT and (logits.amax(2, True) - logits.gather(2, ids[:, 3:, None])).max() < 0.05
+
+
 @pytest.fixture
 def model():
     return tiny_gpt(n_layer=1).to(DEVICE)

@@ -287,3 +287,20 @@ def test_two_threads_get_their_own_tokens(model, backend, notices):
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(lambda ids: model.generate(ids, max_new_tokens=8, do_sample=True, top_k=1), prompts))
     assert all(map(torch.equal, found, expected)) and not any("CUDA graph" in notice for notice in notices())
+
+
+@pytest.mark.gpu
+def test_a_thread_generates_while_another_captures(model, notices):
+    ids, other, found = tokens(1, 3, device="cuda"), copy.deepcopy(model.cuda()), []
+    expected = model.generate(ids, max_new_tokens=8, cuda_graph=False)
+
+    class LetsTheOtherRun(torch.nn.Module):
+        def forward(self, x):
+            if torch.cuda.is_current_stream_capturing():
+                found.append(pool.submit(other.generate, ids, max_new_tokens=8, cuda_graph=False).result(60))
+            return x
+
+    model.transformer.drop = LetsTheOtherRun()
+    with ThreadPoolExecutor(1) as pool:
+        found.append(model.generate(ids, max_new_tokens=8))
+    assert [each.tolist() for each in found] == [expected.tolist()] * 2 and not notices()

@@ -24,6 +24,8 @@ def choose_variant(decoder: KernelDecoder, ids: Tensor, graphed: Callable[[Step]
 
     `graphed` wraps a step so that its first call captures it, and later calls replay it.
     """
+    import triton
+
     from gpt1_kernels.ops.decode.attention import decode_attention_kernel
     from gpt1_kernels.ops.decode.linear import decode_linear_kernel
     from gpt1_kernels.runtime import devices, tuning
@@ -32,7 +34,7 @@ def choose_variant(decoder: KernelDecoder, ids: Tensor, graphed: Callable[[Step]
     if decoder.variant == "cublas" or sum(tensor.numel() for tensor in params.tensors()[3:]) < TRIAL_FROM:
         return
     # The code is part of the name, so that a choice restored after an upgrade does not stand in for the trial.
-    source = f"{decode_linear_kernel.source[:8]}-{decode_attention_kernel.source[:8]}"
+    source = f"{triton.__version__}-{decode_linear_kernel.source[:8]}-{decode_attention_kernel.source[:8]}"
     sizes = f"rows={len(ids)} layers={len(params.blocks)} heads={params.config.n_head} head={list(params.head.shape)}"
     best, lengths = "cublas", decoder.cache.lengths.clone()
     for challenger in ["few_rows", "overlapped"] if hardware.family in ("hopper", "blackwell") else ["few_rows"]:
@@ -62,7 +64,8 @@ def _trial(
         _, _, expected, found = (step(ids).clone() for step in steps * 2)  # it is the replays that must agree
         # Rounding alone parts them by an epsilon or two over a dozen blocks. fp32 matmuls may be set to TF32.
         limit = 8 * max(torch.finfo(decoder.params.head.dtype).eps, 2**-10)
-        if (found - expected).norm() <= limit * expected.norm():  # NaN fails
+        differ = ~((found - expected).norm() <= limit * expected.norm())  # NaN differs too
+        if not differ:
             return lambda candidate: steps[candidate["CHALLENGER"]](ids)
         fault = "the logits differ"
     except Exception as error:  # whatever keeps it from compiling or launching, the other variant still works
