@@ -66,30 +66,25 @@ def save(folder: str | os.PathLike[str], config: Config, state: Mapping[str, Ten
             return
     # What could not be loaded must not replace a good checkpoint.
     tensors = _checked(_respelled(state, "the model"), config, "the model")
+    settings = {
+        "gpt1_format": FORMAT,
+        "model_type": "openai-gpt",
+        "architectures": ["OpenAIGPTLMHeadModel"],
+        "dtype": str(tensors[TABLE].dtype).removeprefix("torch."),
+        **dataclasses.asdict(config),
+    }
     if config.afn == "gelu_exact":
+        settings |= {"afn": "gelu", "gpt1_afn": config.afn}
         warnings.warn(
             "transformers has no exact GELU for GPT-1: it will run these weights on the tanh form", stacklevel=3
         )
     with atomic.write_folder(Path(folder).expanduser()) as staged:
-        (staged / "config.json").write_text(config_json(config, tensors[TABLE].dtype))
+        (staged / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         try:
             dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
             write_tensors(staged / "model.safetensors", dense, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write the weights to {folder}: {error}") from error
-
-
-def config_json(config: Config, dtype: torch.dtype) -> str:
-    settings = {
-        "gpt1_format": FORMAT,
-        "model_type": "openai-gpt",
-        "architectures": ["OpenAIGPTLMHeadModel"],
-        "dtype": str(dtype).removeprefix("torch."),
-        **dataclasses.asdict(config),
-    }
-    if config.afn == "gelu_exact":
-        settings |= {"afn": "gelu", "gpt1_afn": config.afn}
-    return json.dumps(settings, indent=2) + "\n"
 
 
 def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -213,4 +208,5 @@ def _config_from_tensors(state: dict[str, Tensor], given: dict[str, Any], path: 
         )
     layers = sum(name.endswith("ln_1.weight") for name in state)
     sizes = {"vocab_size": vocab_size, "n_positions": len(state[POSITIONS]), "n_embd": width, "n_layer": layers}
-    return Config(**sizes | given)
+    settings: dict[str, Any] = sizes | given
+    return Config(**settings)

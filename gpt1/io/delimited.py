@@ -64,6 +64,8 @@ def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, s
         enough = Counter(sep for n, sep, _ in candidates if lines[n - 1].count(sep) + 1 >= size)
         exact = Counter(sep for n, sep, names in candidates if size in (len(names), lines[n - 1].count(sep) + 1))
         return 0, max(_SEPARATORS, key=lambda sep: (enough[sep], exact[sep])), list(columns.default_header)
+    if lone := [number for number, _, names in candidates if columns.header_score(names, is_first=True)]:
+        raise NoColumnError(f"{path}, line {lone[0]} may be a text or the header; for a header, delete the lines above")
     return max(candidates[: len(_SEPARATORS)], key=lambda found: len(found[2]))  # for the message on what is missing
 
 

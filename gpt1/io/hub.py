@@ -87,8 +87,3 @@ class ModelFiles:
 
     def _not_supplied(self, cause: str) -> FileNotFoundError:
         return FileNotFoundError(f"{self._name} is not a folder, and the hub did not supply it: {cause}")
-
-
-def resolve(folder_or_hub_name: str | os.PathLike[str], files: list[str] | None = None) -> Path:
-    model = ModelFiles(folder_or_hub_name)
-    return (model.find(files[0] if files else "task.json") or model.require("config.json")).parent

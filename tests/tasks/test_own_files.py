@@ -105,7 +105,7 @@ def test_a_text_that_spells_the_columns_name_is_no_header(load):
     task, texts = Task("classification", "review"), ["great film", "loved it", "Review", "bad", "awful"]
     assert load("\n".join(texts), task, "data.txt", labelled=False) == [(text, None) for text in texts]
     assert load("\n".join(["", "review", *texts]), task, labelled=False) == [(text, None) for text in texts]
-    with pytest.raises(ValueError, match="no column is named 'review'"):
+    with pytest.raises(ValueError, match="line 3 may be a text or the header"):
         load("\n".join(texts), task, labelled=False)
 
 
