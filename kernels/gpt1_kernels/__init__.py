@@ -4,10 +4,9 @@ Three modules are public too: `reference` has each op's plain form, `testing` co
 a model built on the ops needs around them.
 """
 
-from gpt1_kernels import legacy
 from gpt1_kernels.block.op import can_fuse_blocks, transformer_blocks
 from gpt1_kernels.block.params import BlockConfig, BlockParams, LoRA, Norm, Projection
-from gpt1_kernels.ops.attention.op import causal_attention
+from gpt1_kernels.ops.attention.op import attention, causal_attention
 from gpt1_kernels.ops.cross_entropy.op import linear_cross_entropy
 from gpt1_kernels.ops.embedding.op import embedding, embedding_with_compute_copy
 from gpt1_kernels.ops.gelu.op import bias_gelu
@@ -22,6 +21,7 @@ __all__ = [
     "LoRA",
     "Norm",
     "Projection",
+    "attention",
     "autocast_dtype",
     "backend_name",
     "bias_gelu",
@@ -35,5 +35,3 @@ __all__ = [
     "transformer_blocks",
     "tuning_choices",
 ]
-
-legacy.install()

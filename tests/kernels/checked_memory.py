@@ -20,9 +20,12 @@ class Region:
     """One argument, and which program last wrote and read each of its elements."""
 
     def __init__(self, tensor):
-        assert tensor.is_contiguous(), "a kernel was handed a strided tensor"
-        self.start, self.end, self.item = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, tensor.element_size()
-        self.writer, self.reader = np.full((2, tensor.numel()), NOBODY, np.int32)
+        extent = tensor.numel() and 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        self.start, self.item = tensor.data_ptr(), tensor.element_size()
+        self.end = self.start + extent * self.item
+        self.writer, self.reader = np.full((2, extent), NOBODY, np.int32)
 
     def touch(self, addresses, program, writing):
         index = (addresses - self.start) // self.item

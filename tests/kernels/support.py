@@ -14,12 +14,15 @@ from gpt1_kernels.testing.accuracy import compare
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-OPS = ["causal_attention", "bias_gelu", "residual_layer_norm", "linear_cross_entropy", "embedding"]
+OPS = ["attention", "causal_attention", "bias_gelu", "residual_layer_norm", "linear_cross_entropy", "embedding"]
 NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
 SMALL_MODEL = gpt1.Config(vocab_size=100, n_positions=70, n_embd=48, n_layer=3, n_head=2, **NO_DROPOUT)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
 each_op = pytest.mark.parametrize("op", OPS)
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
+attention_kernels = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0), reason="attention runs on SDPA here"
+)
 
 
 def normal(*shape):
@@ -30,7 +33,14 @@ def ids_below(limit, *shape):
     return torch.randint(limit, shape).to(DEVICE)
 
 
+def runs(*lengths):
+    """Document ids that alternate, so that only adjacency tells documents apart."""
+    return torch.cat([torch.full((length,), i % 2) for i, length in enumerate(lengths)]).to(DEVICE)
+
+
 def inputs_for(op, batch=2, length=9, width=32, vocab=50):
+    if op == "attention":
+        return {name: normal(batch, length, 2, width // 2) for name in "qkv"}
     if op == "causal_attention":
         return {"qkv": normal(batch, length, 3, 2, width // 2)}
     if op == "bias_gelu":
@@ -120,13 +130,19 @@ def row_mask(shape, p, site=0, seed=1):
     return rearrange(bits, "row word (piece j) -> row (piece word j)", j=8)[:, : shape[-1]].reshape(shape)
 
 
-def attention_mask(batch, length, heads, dtype, p, site=0, seed=1):
-    """[B, H, query, key]. Tiles above the diagonal are never drawn, and are zero here."""
+def attention_mask(batch, length, heads, dtype, p, site=0, seed=1, causal=True, max_document_length=None):
+    """[B, H, query, key]. With only a causal mask, tiles above the diagonal are never drawn, and are zero here."""
     block = 32 if dtype == torch.float32 else 64
     tiles = -(-length // block)
-    i, j = torch.tril_indices(tiles, tiles, device=DEVICE)
-    bits = _bits(p, site, batch * heads * len(i), 2 * block, seed)[..., : block // 2]
+    if causal and not max_document_length:
+        i, j = torch.tril_indices(tiles, tiles, device=DEVICE)
+        drawn, slot = len(i), torch.arange(len(i), device=DEVICE)
+    else:
+        band = min(tiles, -(-((max_document_length or length) - 1) // block) + 1)
+        i, j = torch.ones(tiles, tiles, device=DEVICE).nonzero().t()
+        drawn, slot = tiles * band, i * band + j % band
+    bits = _bits(p, site, batch * heads * drawn, 2 * block, seed)[..., : block // 2]
     mask = bits.new_zeros(batch, heads, tiles, tiles, block, block)
     order = "(b h tile) (w r t) (n a e) -> b h tile (w a r) (n t e)"
-    mask[:, :, i, j] = rearrange(bits, order, b=batch, h=heads, r=8, t=4, a=2, e=2)
+    mask[:, :, i, j] = rearrange(bits, order, b=batch, h=heads, r=8, t=4, a=2, e=2)[:, :, slot]
     return rearrange(mask, "b h i j query key -> b h (i query) (j key)")[..., :length, :length]

@@ -11,12 +11,8 @@ from tests.kernels.support import (
     each_dtype,
     interpreted,
     normal,
+    runs,
 )
-
-
-def runs(*lengths):
-    """Document ids that alternate, so that only adjacency tells documents apart."""
-    return torch.cat([torch.full((length,), i % 2) for i, length in enumerate(lengths)]).to(DEVICE)
 
 
 @each_dtype

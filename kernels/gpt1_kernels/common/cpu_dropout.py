@@ -7,11 +7,15 @@ from gpt1_kernels.common.dropout import KEEP_ALL, keep_threshold
 from gpt1_kernels.runtime.private import in_func_transform, is_fake
 
 
+def is_eager_cpu(x: Tensor) -> bool:
+    """Whether values can be read for free, and nothing traces or transforms the ops on them."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return x.is_cpu and not (is_traced or in_func_transform() or is_fake(x))
+
+
 def applies(x: Tensor, p: float) -> bool:
     """A compiler and `vmap` have rules of their own for `F.dropout`, so under them it stays."""
-    if not x.is_cpu or torch.compiler.is_compiling() or in_func_transform() or is_fake(x):
-        return False
-    return 0 < keep_threshold(p) < KEEP_ALL
+    return 0 < keep_threshold(p) < KEEP_ALL and is_eager_cpu(x)
 
 
 def keep_mask(shape: torch.Size, p: float) -> Tensor:

@@ -45,20 +45,23 @@ def dropout_mask(op: str, sizes: Sizes, device: torch.device, dtype: torch.dtype
             raise ArithmeticError(f"dropout drops {rate:.2%} of its values, and should drop {p:.2%}")
         return kept * (KEEP_ALL / keep)
 
-    def of_attention(attend: Callable[[Tensor], Tensor]) -> Tensor:
+    def of_attention(attend: Callable[[Tensor], Tensor], causal: bool = True) -> Tensor:
         """With equal scores and one-hot values, the output is the weights of one head size of keys."""
         size, kept = width // heads, []
         qkv = torch.zeros(batch, length, 3, heads, size, device=device, dtype=dtype)
         for keys in torch.eye(length, device=device).split(size, dim=1):
             qkv[:, :, 2] = F.pad(keys, (0, size - keys.shape[1]))[:, None]
             kept.append(attend(qkv) > 0)
-        return factors(torch.cat(kept, -1)[..., :length].transpose(1, 2), batch * heads * length * (length + 1) // 2)
+        visible = length * (length + 1) // 2 if causal else length**2
+        return factors(torch.cat(kept, -1)[..., :length].transpose(1, 2), batch * heads * visible)
 
     def of_norm(norm: Callable[..., Tensor]) -> Tensor:
         """In a row of ones after dropout, the dropped values are those below the mean."""
         zeros = torch.zeros(batch, length, width, device=device)
         return factors(norm((zeros + 1).to(dtype), zeros, zeros[0, 0] + 1, zeros[0, 0]) > -0.01)
 
+    if op == "attention":
+        return of_attention(lambda qkv: function(*qkv.unbind(2)), causal=False)
     if op == "causal_attention":
         return of_attention(function)
     if op == "residual_layer_norm":

@@ -1,1 +1,1 @@
-"""Causal flash attention on packed QKV."""
+"""Flash attention, causal or bidirectional, with dropout, padding masks and packed documents."""

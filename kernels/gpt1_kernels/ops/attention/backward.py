@@ -1,4 +1,4 @@
-"""Causal flash attention, backward: one kernel for dQ and one for dK and dV, so that neither needs an atomic.
+"""Flash attention, backward: one kernel for dQ and one for dK and dV, so that neither needs an atomic.
 
 With P the softmax, M the keep mask and r the keep probability, the output is (P M / r) V. Then
 
@@ -10,7 +10,6 @@ The constant factors are applied once, after the loops.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,19 +19,25 @@ from gpt1_kernels.common.dropout_bits import dropout_scale
 from gpt1_kernels.ops.attention import configs
 from gpt1_kernels.ops.attention.forward import Output
 from gpt1_kernels.ops.attention.tiles import (
+    QKV,
     TUNING_KEY,
     apply_mask,
     first_tile,
     grid,
+    input_heads,
     keep_mask,
+    last_tile,
     load_reach,
     load_tile,
     locate,
+    packed_heads,
     padded,
     problem,
     store_tile,
 )
 from gpt1_kernels.runtime.launch import kernel
+
+_GRADS = ("grad_qkv", "bias_partial")
 
 
 @triton.jit
@@ -60,44 +65,47 @@ def _load_stats(row_stats: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _query_step(
     grad_q: tl.tensor,
-    mine: tl.tuple,
-    keys: tl.tensor,
-    keep_bits: tl.tensor,
-    spans: tl.tensor,
+    operands: tl.tuple,
+    masks: tl.tuple,
     place: tl.tuple,
     j: tl.tensor,
-    WIDTH: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
-    DIAGONAL: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tl.tensor:
-    q, grad_out, lse, delta = mine
-    batch, head, tiles, i, length = place
+    q, grad_out, lse, delta, keys, values = operands
+    spans, keep_bits, _band = masks
+    _batch, _head, _tiles, i, length = place
     BLOCK_N: tl.constexpr = q.shape[0]
     query, key = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_N)[None, :]
 
-    k = load_tile(keys, j, length, 3 * WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
-    v = load_tile(keys + WIDTH, j, length, 3 * WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
+    k = load_tile(keys, j, length, HEAD_DIM, BLOCK_N, RAGGED)
+    v = load_tile(values, j, length, HEAD_DIM, BLOCK_N, RAGGED)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
     grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=PRECISION)
-    scores = apply_mask(scores, spans, batch, length, i * BLOCK_N, j * BLOCK_N, query, key, DIAGONAL)
+    scores = apply_mask(scores, spans, place, i * BLOCK_N, j * BLOCK_N, query, key, CAUSAL, EDGE)
     weights = tl.exp2(scores * (LOG2_E * SM_SCALE) - lse[:, None])
     if_dropped = weights * -delta[:, None]
     grad_scores = tl.fma(weights, grad_weights, if_dropped)
     if keep_bits is not None:
         # In this form the choice compiles to a predicate on the multiply-add, and takes no instruction of its own.
-        grad_scores = tl.where(keep_mask(keep_bits, head, tiles, i, j, BLOCK_N, BLOCK_N), grad_scores, if_dropped)
+        grad_scores = tl.where(keep_mask(masks, place, i, j, BLOCK_N, BLOCK_N), grad_scores, if_dropped)
     return tl.dot(grad_scores.to(k.dtype), k, grad_q, input_precision=PRECISION)
 
 
-@kernel(grid=grid, candidates=configs.queries, key=TUNING_KEY, compute_bound=True)
-@triton.jit(do_not_specialize=["batch", "length"])
+@kernel(grid=grid, candidates=configs.queries, key=TUNING_KEY, writes=("row_stats", *_GRADS), compute_bound=True)
+@triton.jit(do_not_specialize=["band", "batch", "length"])
 def attention_query_grad_kernel(
     qkv: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    strides: tl.tuple,
     spans: tl.tensor,
     keep_bits: tl.tensor,
+    band: tl.tensor,
     out: tl.tensor,
     grad: tl.tensor,
     lse: tl.tensor,
@@ -113,35 +121,34 @@ def attention_query_grad_kernel(
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_N queries and walks their keys, as forward does. It leaves `row_stats` for dK and dV."""
     WIDTH: tl.constexpr = HEADS * HEAD_DIM
     b, h, head, order, tiles = locate(length, HEADS, BLOCK_N)
     i = tiles - 1 - order
-    place = (b, head, tiles, i, length)
-    packed, plain = b * length * (3 * WIDTH) + h * HEAD_DIM, b * length * WIDTH + h * HEAD_DIM
+    masks, place = (spans, keep_bits, band), (b, head, tiles, i, length)
+    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM)
+    start = b * length * WIDTH + h * HEAD_DIM  # in the output and its gradient
     rows = (head * tiles + i) * BLOCK_N + tl.arange(0, BLOCK_N)
 
-    q = load_tile(qkv + packed, i, length, 3 * WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
-    grad_out = load_tile(grad + plain, i, length, WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
-    output = load_tile(out + plain, i, length, WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
+    q = load_tile(queries, i, length, HEAD_DIM, BLOCK_N, RAGGED)
+    grad_out = load_tile((grad + start, WIDTH), i, length, HEAD_DIM, BLOCK_N, RAGGED)
+    output = load_tile((out + start, WIDTH), i, length, HEAD_DIM, BLOCK_N, RAGGED)
     delta = tl.sum(grad_out.to(tl.float32) * output.to(tl.float32), 1) * (KEEP_THRESHOLD / 65536)
     lse = tl.load(lse + rows)
     _store_stats(row_stats + (head * tiles + i) * (2 * BLOCK_N), lse, delta)
-    mine = (q, grad_out, lse, delta)
+    operands = q, grad_out, lse, delta, keys, values
 
-    keys = qkv + packed + WIDTH
-    grad_q = tl.zeros((BLOCK_N, padded(HEAD_DIM)), tl.float32)
-    grad_q = _query_step(
-        grad_q, mine, keys, keep_bits, spans, place, i, WIDTH, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, DIAGONAL=True
-    )
-    for j in range(first_tile(spans, b, length, i, BLOCK_N), i):
-        grad_q = _query_step(
-            grad_q, mine, keys, keep_bits, spans, place, j, WIDTH, HEAD_DIM, False, PRECISION, SM_SCALE, DIAGONAL=False
-        )
+    acc = tl.zeros((BLOCK_N, padded(HEAD_DIM)), tl.float32)
+    last = last_tile(spans, place, BLOCK_N, CAUSAL)
+    EDGE: tl.constexpr = CAUSAL or RAGGED
+    acc = _query_step(acc, operands, masks, place, last, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, EDGE)
+    for j in range(first_tile(spans, place, BLOCK_N), last):
+        acc = _query_step(acc, operands, masks, place, j, HEAD_DIM, False, PRECISION, SM_SCALE, CAUSAL, EDGE=False)
 
-    grad_q *= dropout_scale(KEEP_THRESHOLD) * SM_SCALE
-    store_tile(grad_qkv + packed, i, grad_q, length, 3 * WIDTH, HEAD_DIM, RAGGED)
+    grad_q = acc * (dropout_scale(KEEP_THRESHOLD) * SM_SCALE)
+    store_tile(packed_heads(grad_qkv, b, h, length, HEADS, HEAD_DIM)[0], i, grad_q, length, HEAD_DIM, RAGGED)
     if bias_partial is not None:
         _store_sum(bias_partial + (b * tiles + i) * (3 * WIDTH) + h * HEAD_DIM, grad_q, HEAD_DIM)
 
@@ -150,47 +157,51 @@ def attention_query_grad_kernel(
 def _key_step(
     grads: tl.tuple,
     operands: tl.tuple,
-    keep_bits: tl.tensor,
-    spans: tl.tensor,
+    masks: tl.tuple,
     place: tl.tuple,
     step: tl.tensor,
-    WIDTH: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
+    CAUSAL: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    DIAGONAL: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tl.tuple:
     """Scores are [key, query] here, so that they feed the next products straight from registers."""
     grad_k, grad_v = grads
     k, v, queries, grad_outs, row_stats = operands
-    batch, head, tiles, j, length = place
+    spans, keep_bits, _band = masks
+    _batch, _head, _tiles, j, length = place
     BLOCK_N: tl.constexpr = k.shape[0]
     query, key = tl.arange(0, BLOCK_M)[None, :], tl.arange(0, BLOCK_N)[:, None]
 
-    q = load_tile(queries, step, length, 3 * WIDTH, HEAD_DIM, BLOCK_M, RAGGED)
-    grad_out = load_tile(grad_outs, step, length, WIDTH, HEAD_DIM, BLOCK_M, RAGGED)
+    q = load_tile(queries, step, length, HEAD_DIM, BLOCK_M, RAGGED)
+    grad_out = load_tile(grad_outs, step, length, HEAD_DIM, BLOCK_M, RAGGED)
     scores = tl.dot(k, tl.trans(q), input_precision=PRECISION)
     grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)
-    scores = apply_mask(scores, spans, batch, length, step * BLOCK_M, j * BLOCK_N, query, key, DIAGONAL)
+    scores = apply_mask(scores, spans, place, step * BLOCK_M, j * BLOCK_N, query, key, CAUSAL, EDGE)
     lse, delta = _load_stats(row_stats + step * (2 * BLOCK_M), BLOCK_M)
     weights = tl.exp2(scores * (LOG2_E * SM_SCALE) - lse)
     if keep_bits is None:
         kept, grad_scores = weights, weights * (grad_weights - delta)
     else:
-        kept = tl.where(tl.trans(keep_mask(keep_bits, head, tiles, step, j, BLOCK_M, BLOCK_N)), weights, 0.0)
+        kept = tl.where(tl.trans(keep_mask(masks, place, step, j, BLOCK_M, BLOCK_N)), weights, 0.0)
         grad_scores = kept * grad_weights - weights * delta
     grad_v = tl.dot(kept.to(v.dtype), grad_out, grad_v, input_precision=PRECISION)
     return tl.dot(grad_scores.to(q.dtype), q, grad_k, input_precision=PRECISION), grad_v
 
 
-@kernel(grid=grid, candidates=configs.keys, key=TUNING_KEY, compute_bound=True)
-@triton.jit(do_not_specialize=["batch", "length"])
+@kernel(grid=grid, candidates=configs.keys, key=TUNING_KEY, writes=_GRADS, compute_bound=True)
+@triton.jit(do_not_specialize=["band", "batch", "length"])
 def attention_key_grad_kernel(
     qkv: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    strides: tl.tuple,
     spans: tl.tensor,
     keep_bits: tl.tensor,
+    band: tl.tensor,
     grad: tl.tensor,
     row_stats: tl.tensor,
     grad_qkv: tl.tensor,
@@ -204,16 +215,21 @@ def attention_key_grad_kernel(
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
+    CAUSAL: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_N keys and their values, and walks the queries that see them, BLOCK_M at a time."""
     WIDTH: tl.constexpr = HEADS * HEAD_DIM
     b, h, head, j, tiles = locate(length, HEADS, BLOCK_N)
-    place = (b, head, tiles, j, length)
-    packed, plain = b * length * (3 * WIDTH) + h * HEAD_DIM, b * length * WIDTH + h * HEAD_DIM
-    k = load_tile(qkv + packed + WIDTH, j, length, 3 * WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
-    v = load_tile(qkv + packed + 2 * WIDTH, j, length, 3 * WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
-    operands = (k, v, qkv + packed, grad + plain, row_stats + head * tiles * (2 * BLOCK_N))
+    masks, place = (spans, keep_bits, band), (b, head, tiles, j, length)
+    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM)
+    operands = (
+        load_tile(keys, j, length, HEAD_DIM, BLOCK_N, RAGGED),
+        load_tile(values, j, length, HEAD_DIM, BLOCK_N, RAGGED),
+        queries,
+        (grad + (b * length * WIDTH + h * HEAD_DIM), WIDTH),
+        row_stats + head * tiles * (2 * BLOCK_N),
+    )
     end = length
     if spans is not None:
         end = tl.max(load_reach(spans, b, length, j * BLOCK_N + tl.arange(0, BLOCK_N)))
@@ -221,43 +237,33 @@ def attention_key_grad_kernel(
     STEPS: tl.constexpr = BLOCK_N // BLOCK_M  # to a tile
     zeros = tl.zeros((BLOCK_N, padded(HEAD_DIM)), tl.float32)
     grads = zeros, zeros
-    for part in range(STEPS):  # unrolled, the two halves of the diagonal tile would be interleaved, and spill
-        step = j * STEPS + part
+    if CAUSAL:
+        for part in range(STEPS):  # unrolled, the two halves of the diagonal tile would be interleaved, and spill
+            grads = _key_step(
+                grads,
+                operands,
+                masks,
+                place,
+                j * STEPS + part,
+                HEAD_DIM,
+                RAGGED,
+                PRECISION,
+                SM_SCALE,
+                CAUSAL,
+                BLOCK_M,
+                True,
+            )
+    first = j + 1 if CAUSAL else first_tile(spans, place, BLOCK_N)
+    EDGE: tl.constexpr = RAGGED and not CAUSAL  # keys past the row's end would add to the bias's gradient
+    for step in range(first * STEPS, tl.cdiv(end, BLOCK_M)):
         grads = _key_step(
-            grads,
-            operands,
-            keep_bits,
-            spans,
-            place,
-            step,
-            WIDTH,
-            HEAD_DIM,
-            RAGGED,
-            PRECISION,
-            SM_SCALE,
-            BLOCK_M,
-            DIAGONAL=True,
-        )
-    for step in range((j + 1) * STEPS, tl.cdiv(end, BLOCK_M)):
-        grads = _key_step(
-            grads,
-            operands,
-            keep_bits,
-            spans,
-            place,
-            step,
-            WIDTH,
-            HEAD_DIM,
-            RAGGED,
-            PRECISION,
-            SM_SCALE,
-            BLOCK_M,
-            DIAGONAL=False,
+            grads, operands, masks, place, step, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, BLOCK_M, EDGE
         )
 
     grad_k, grad_v = grads[0] * (dropout_scale(KEEP_THRESHOLD) * SM_SCALE), grads[1] * dropout_scale(KEEP_THRESHOLD)
-    store_tile(grad_qkv + packed + WIDTH, j, grad_k, length, 3 * WIDTH, HEAD_DIM, RAGGED)
-    store_tile(grad_qkv + packed + 2 * WIDTH, j, grad_v, length, 3 * WIDTH, HEAD_DIM, RAGGED)
+    _grad_queries, grad_keys, grad_values = packed_heads(grad_qkv, b, h, length, HEADS, HEAD_DIM)
+    store_tile(grad_keys, j, grad_k, length, HEAD_DIM, RAGGED)
+    store_tile(grad_values, j, grad_v, length, HEAD_DIM, RAGGED)
     if bias_partial is not None:
         partial = bias_partial + (b * tiles + j) * (3 * WIDTH) + h * HEAD_DIM
         # A bias on the keys moves all of a query's scores alike, so its gradient is exactly zero.
@@ -265,28 +271,31 @@ def attention_key_grad_kernel(
         _store_sum(partial + 2 * WIDTH, grad_v, HEAD_DIM)
 
 
-class Grads(NamedTuple):
-    qkv: Tensor
+class QKVGrads(NamedTuple):
+    qkv: Tensor  # packed, even if the inputs were not
     bias_partial: Tensor | None  # partial sums of it over tokens, for the bias of the projection that made `qkv`
 
 
 def backward(
     *,
     grad: Tensor,
-    qkv: Tensor,
+    qkv: QKV,
     output: Output,
     spans: Tensor | None,
     keep_threshold: int,
     sm_scale: float,
     sum_bias: bool,
-) -> Grads:
-    """All tensors are contiguous."""
-    batch, _, _, heads, head_dim = qkv.shape
-    shared, tiles = problem(qkv, sm_scale)
-    lse = output.lse
-    grads = Grads(torch.empty_like(qkv), lse.new_empty(batch * tiles, 3 * heads * head_dim) if sum_bias else None)
-    shared.update(qkv=qkv, spans=spans, keep_bits=output.keep_bits, grad=grad, KEEP_THRESHOLD=keep_threshold)
-    shared.update(row_stats=lse.new_empty(2 * lse.numel()), grad_qkv=grads.qkv, bias_partial=grads.bias_partial)
-    attention_query_grad_kernel(out=output.out, lse=lse, **shared)
+    causal: bool = True,
+    max_document_length: int = 0,
+) -> QKVGrads:
+    """`grad` is contiguous. The rest are what `forward` took and gave."""
+    shared, tiles = problem(qkv, sm_scale, causal, max_document_length)
+    out, lse, keep_bits = output
+    batch, length, heads, head_dim = out.shape
+    grad_qkv = out.new_empty(batch, length, 3, heads, head_dim)
+    bias_partial = lse.new_empty(batch * tiles, 3 * heads * head_dim) if sum_bias else None
+    shared.update(spans=spans, keep_bits=keep_bits, grad=grad, KEEP_THRESHOLD=keep_threshold)
+    shared.update(row_stats=lse.new_empty(2 * lse.numel()), grad_qkv=grad_qkv, bias_partial=bias_partial)
+    attention_query_grad_kernel(out=out, lse=lse, **shared)
     attention_key_grad_kernel(**shared)
-    return grads
+    return QKVGrads(grad_qkv, bias_partial)

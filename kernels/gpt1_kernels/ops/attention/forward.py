@@ -1,4 +1,4 @@
-"""Causal flash attention, forward: an online softmax over tiles of keys, so no score reaches memory."""
+"""Flash attention, forward: an online softmax over tiles of keys, so no score reaches memory."""
 
 from typing import NamedTuple
 
@@ -9,15 +9,17 @@ from torch import Tensor
 
 from gpt1_kernels.common.constants import LOG2_E
 from gpt1_kernels.common.dropout import Dropout
-from gpt1_kernels.common.dropout_bits import dropout_scale
+from gpt1_kernels.common.dropout_bits import draw_words, dropout_scale
 from gpt1_kernels.ops.attention import configs
 from gpt1_kernels.ops.attention.tiles import (
+    QKV,
     TUNING_KEY,
     apply_mask,
-    draw_keep_bits,
     first_tile,
     grid,
+    input_heads,
     keep_mask,
+    last_tile,
     load_tile,
     locate,
     padded,
@@ -30,29 +32,29 @@ from gpt1_kernels.runtime.launch import kernel
 @triton.jit
 def _attend(
     state: tl.tuple,
-    q: tl.tensor,
-    keys: tl.tensor,
-    keep_bits: tl.tensor,
-    spans: tl.tensor,
+    operands: tl.tuple,
+    masks: tl.tuple,
     place: tl.tuple,
     j: tl.tensor,
-    WIDTH: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
-    DIAGONAL: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tl.tuple:
     """Fold key tile j into the running (weighted values, row maximum, row sum). The maximum is in base 2."""
     acc, row_max, row_sum = state
-    batch, head, tiles, i, length = place
+    q, keys, values = operands
+    spans, keep_bits, _band = masks
+    _batch, _head, _tiles, i, length = place
     BLOCK_N: tl.constexpr = q.shape[0]
     QK_SCALE: tl.constexpr = LOG2_E * SM_SCALE
     query, key = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_N)[None, :]
 
-    k = load_tile(keys, j, length, 3 * WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
+    k = load_tile(keys, j, length, HEAD_DIM, BLOCK_N, RAGGED)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-    scores = apply_mask(scores, spans, batch, length, i * BLOCK_N, j * BLOCK_N, query, key, DIAGONAL)
+    scores = apply_mask(scores, spans, place, i * BLOCK_N, j * BLOCK_N, query, key, CAUSAL, EDGE)
     new_max = tl.maximum(row_max, tl.max(scores, 1) * QK_SCALE)
     weights = tl.exp2(scores * QK_SCALE - new_max[:, None])
     decay = tl.exp2(row_max - new_max)
@@ -61,17 +63,21 @@ def _attend(
     row_sum = row_sum * tl.reshape(decay, (BLOCK_N, 1)) + own_sum
     if keep_bits is not None:
         # With a literal zero the compiler selects after rounding, and has to unpack each pair of weights to do so.
-        weights = tl.where(keep_mask(keep_bits, head, tiles, i, j, BLOCK_N, BLOCK_N), weights, 0.0 * decay[:, None])
-    v = load_tile(keys + WIDTH, j, length, 3 * WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
+        weights = tl.where(keep_mask(masks, place, i, j, BLOCK_N, BLOCK_N), weights, 0.0 * decay[:, None])
+    v = load_tile(values, j, length, HEAD_DIM, BLOCK_N, RAGGED)
     return tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision=PRECISION), new_max, row_sum
 
 
-@kernel(grid=grid, candidates=configs.forward, key=TUNING_KEY, compute_bound=True)
-@triton.jit(do_not_specialize=["batch", "length"])
+@kernel(grid=grid, candidates=configs.forward, key=TUNING_KEY, writes=("out", "lse"), compute_bound=True)
+@triton.jit(do_not_specialize=["band", "batch", "length"])
 def attention_forward_kernel(
     qkv: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    strides: tl.tuple,
     spans: tl.tensor,
     keep_bits: tl.tensor,
+    band: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     KEEP_THRESHOLD: tl.constexpr,
@@ -83,14 +89,15 @@ def attention_forward_kernel(
     RAGGED: tl.constexpr,
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_N queries of one head. It writes their output, and log2 of their softmax denominators."""
     WIDTH: tl.constexpr = HEADS * HEAD_DIM
     b, h, head, order, tiles = locate(length, HEADS, BLOCK_N)
     i = tiles - 1 - order  # the longest rows start first
-    place = (b, head, tiles, i, length)
-    queries = qkv + b * length * (3 * WIDTH) + h * HEAD_DIM
-    q = load_tile(queries, i, length, 3 * WIDTH, HEAD_DIM, BLOCK_N, RAGGED)
+    masks, place = (spans, keep_bits, band), (b, head, tiles, i, length)
+    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM)
+    operands = load_tile(queries, i, length, HEAD_DIM, BLOCK_N, RAGGED), keys, values
 
     # The maximum starts finite, so that a row which sees no key never computes inf - inf.
     state = (
@@ -98,43 +105,17 @@ def attention_forward_kernel(
         tl.full((BLOCK_N,), -1e30, tl.float32),
         tl.zeros((BLOCK_N, 4), tl.float32),
     )
-    state = _attend(
-        state,
-        q,
-        queries + WIDTH,
-        keep_bits,
-        spans,
-        place,
-        i,
-        WIDTH,
-        HEAD_DIM,
-        RAGGED,
-        PRECISION,
-        SM_SCALE,
-        DIAGONAL=True,
-    )
-    for j in range(first_tile(spans, b, length, i, BLOCK_N), i):
-        state = _attend(
-            state,
-            q,
-            queries + WIDTH,
-            keep_bits,
-            spans,
-            place,
-            j,
-            WIDTH,
-            HEAD_DIM,
-            False,
-            PRECISION,
-            SM_SCALE,
-            DIAGONAL=False,
-        )
+    last = last_tile(spans, place, BLOCK_N, CAUSAL)
+    EDGE: tl.constexpr = CAUSAL or RAGGED
+    state = _attend(state, operands, masks, place, last, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, EDGE)
+    for j in range(first_tile(spans, place, BLOCK_N), last):
+        state = _attend(state, operands, masks, place, j, HEAD_DIM, False, PRECISION, SM_SCALE, CAUSAL, EDGE=False)
 
     acc, row_max, row_sum = state
     row_sum = tl.sum(row_sum, 1)
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     acc *= (dropout_scale(KEEP_THRESHOLD) / row_sum)[:, None]
-    store_tile(out + b * length * WIDTH + h * HEAD_DIM, i, acc, length, WIDTH, HEAD_DIM, RAGGED)
+    store_tile((out + b * length * WIDTH + h * HEAD_DIM, WIDTH), i, acc, length, HEAD_DIM, RAGGED)
     tl.store(lse + (head * tiles + i) * BLOCK_N + tl.arange(0, BLOCK_N), row_max + tl.log2(row_sum))
 
 
@@ -146,16 +127,26 @@ class Output(NamedTuple):
     keep_bits: Tensor | None
 
 
-def forward(*, qkv: Tensor, spans: Tensor | None, dropout: Dropout, sm_scale: float) -> Output:
-    """`qkv` is contiguous."""
-    batch, length, _, heads, head_dim = qkv.shape
-    shared, tiles = problem(qkv, sm_scale)
-    block, keep_bits = shared["BLOCK_N"], None
+def forward(
+    *,
+    qkv: QKV,
+    spans: Tensor | None,
+    dropout: Dropout,
+    sm_scale: float,
+    causal: bool = True,
+    max_document_length: int = 0,
+) -> Output:
+    """`max_document_length`, unless 0, sizes dropout's bits. In a longer document they would repeat."""
+    shared, tiles = problem(qkv, sm_scale, causal, max_document_length)
+    first, band, block = shared["qkv"], shared["band"], shared["BLOCK_N"]
+    batch, length, *_, heads, head_dim = first.shape
+    keep_bits = None
     if dropout.seed is not None:
-        keep_bits = draw_keep_bits(dropout, heads=batch * heads, tiles=tiles, block=block)
-    out = qkv.new_empty(batch, length, heads, head_dim)
-    lse = qkv.new_empty(batch, heads, tiles * block, dtype=torch.float32)
+        drawn = tiles * (tiles + 1) // 2 if band is None else tiles * band
+        keep_bits = draw_words(dropout, rows=batch * heads * drawn, width=2 * block)  # a row is a tile
+    out = first.new_empty(batch, length, heads, head_dim)
+    lse = first.new_empty(batch, heads, tiles * block, dtype=torch.float32)
     attention_forward_kernel(
-        qkv=qkv, spans=spans, keep_bits=keep_bits, out=out, lse=lse, KEEP_THRESHOLD=dropout.keep_threshold, **shared
+        spans=spans, keep_bits=keep_bits, out=out, lse=lse, KEEP_THRESHOLD=dropout.keep_threshold, **shared
     )
     return Output(out, lse, keep_bits)

@@ -1,21 +1,60 @@
-"""Causal attention: checks, backend choice and autograd."""
+"""Attention: checks, backend choice and autograd."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gpt1_kernels.common import cpu_dropout
-from gpt1_kernels.common.dropout import Dropout
-from gpt1_kernels.ops.attention import cpu, reference
-from gpt1_kernels.ops.attention.spans import check_masks, make_spans
+from gpt1_kernels.common.dropout import Dropout, draw_seed, keep_threshold
+from gpt1_kernels.ops.attention import pytorch
+from gpt1_kernels.ops.attention.spans import check_document_lengths, check_masks, make_spans
 from gpt1_kernels.runtime.autograd import first_order, refuse_func_transforms
 from gpt1_kernels.runtime.backend import compute_dtype, full_precision, unsupported_dtype, use_triton
-from gpt1_kernels.runtime.checks import check_floats, check_fraction
+from gpt1_kernels.runtime.checks import check_device, check_floats, check_fraction, check_shape
 
 MAX_HEAD_DIM = 128
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    dropout_p: float = 0.0,
+    key_mask: Tensor | None = None,
+    document_ids: Tensor | None = None,
+    scale: float | None = None,
+    max_document_length: int | None = None,
+) -> Tensor:
+    """Self-attention, `dropout(softmax(scale q k')) v`. A query that sees no key gives zeros.
+
+    Args:
+        q: [B, T, H, Dh], as `k`, `v` and the result are. Each is read in place if its last axis is contiguous.
+        k: The keys.
+        v: The values.
+        causal: Whether a query sees only its own key and earlier ones.
+        dropout_p: The share of the softmax's weights that are zeroed.
+        key_mask: [B, T], True or 1 at real tokens. It hides keys only: a padded query still attends to real keys.
+        document_ids: [B, T]. A run of equal ids is a document, and attends only within itself.
+        scale: It multiplies the scores, and is 1 / sqrt(Dh) unless given.
+        max_document_length: An upper bound on the documents' lengths. Give it for a long row of short documents:
+            dropout's bits, and SDPA's work on a GPU, then grow with T and not with its square. A longer document is
+            an error.
+    """
+    if q.ndim != 4 or not q.shape[3]:
+        raise ValueError(f"q has shape {list(q.shape)}; it must be [batch, length, heads, head size]")
+    check_floats(q=q, k=k, v=v)
+    check_device(q.device, k=k, v=v)
+    for name, other in (("k", k), ("v", v)):
+        check_shape(name, other, q.shape)
+        if compute_dtype(other) != compute_dtype(q):
+            raise TypeError(f"q has dtype {q.dtype} and {name} {other.dtype}; without autocast they must match")
+    if max_document_length is not None and max_document_length < 1:
+        raise ValueError(f"max_document_length is {max_document_length}; it must be at least 1")
+    longest = 0 if document_ids is None else max_document_length or 0
+    return _attend([q, k, v], causal, dropout_p, key_mask, document_ids, scale, longest)
 
 
 def causal_attention(
@@ -26,28 +65,14 @@ def causal_attention(
     document_ids: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """[B, T, 3, H, Dh] -> [B, T, H, Dh]. A query that sees no key gives zeros.
+    """`attention` with `causal=True`, on one projection's output: [B, T, 3, H, Dh] -> [B, T, H, Dh].
 
-    `key_mask`, [B, T], is True or 1 at real tokens. A run of equal `document_ids`, [B, T], attends only within itself.
-    `scale` multiplies the scores, and is 1 / sqrt(Dh) unless given.
+    Its gradient is written in the same packed form, which saves a copy.
     """
     if qkv.ndim != 5 or qkv.shape[2] != 3 or not qkv.shape[4]:
         raise ValueError(f"qkv has shape {list(qkv.shape)}; it must be [batch, length, 3, heads, head size]")
     check_floats(qkv=qkv)
-    check_masks(qkv, key_mask, document_ids)
-    check_fraction("dropout_p", dropout_p)
-    if scale is not None and not 0 < scale < math.inf:
-        raise ValueError(f"scale is {scale}; it must be finite and above 0")
-
-    qkv = qkv.to(compute_dtype(qkv))
-    if not qkv.numel():
-        return qkv[:, :, 2].clone()
-    unsupported = unsupported_dtype(qkv.dtype) or unsupported_head_dim(qkv.shape[4])
-    if not use_triton("attention", qkv.device, unsupported, slower=full_precision(qkv.dtype)):
-        return _by_pytorch(qkv, dropout_p, key_mask, document_ids, scale)
-    refuse_func_transforms()
-    sm_scale = float(int(qkv.shape[4]) ** -0.5 if scale is None else scale)
-    return _Attention.apply(qkv, make_spans(key_mask, document_ids), *Dropout.draw(dropout_p, qkv.device), sm_scale)
+    return _attend([qkv], True, dropout_p, key_mask, document_ids, scale, 0)
 
 
 def unsupported_head_dim(head_dim: int) -> str | None:
@@ -56,50 +81,76 @@ def unsupported_head_dim(head_dim: int) -> str | None:
     return f"the head size is {int(head_dim)}, and the kernel takes up to {MAX_HEAD_DIM}"
 
 
-def _by_pytorch(
-    qkv: Tensor, dropout_p: float, key_mask: Tensor | None, document_ids: Tensor | None, scale: float | None
+def _attend(
+    inputs: list[Tensor],
+    causal: bool,
+    dropout_p: float,
+    key_mask: Tensor | None,
+    document_ids: Tensor | None,
+    scale: float | None,
+    max_document_length: int,
 ) -> Tensor:
-    q, k, v = qkv.transpose(1, 3).unbind(2)
-    in_blocks = cpu_dropout.applies(qkv, dropout_p)
-    if key_mask is None and document_ids is None and not in_blocks:
-        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p, is_causal=True, scale=scale).transpose(1, 2)
-    visible = reference.visible_keys(qkv, key_mask, document_ids)
-    # PyTorch's backends differ on a query that sees no key, so it is shown them all, and then zeroed.
-    blind = None if key_mask is None else ~visible.any(-1, keepdim=True)
-    visible = visible if blind is None else visible | blind
-    if in_blocks:
-        out = cpu.attention_with_dropout(qkv, visible, dropout_p=dropout_p, sm_scale=scale or qkv.shape[4] ** -0.5)
-    else:
-        out = F.scaled_dot_product_attention(q, k, v, visible, dropout_p, scale=scale).transpose(1, 2)
-    return out if blind is None else out.masked_fill(blind.transpose(1, 2), 0)
+    """`inputs` are Q, K and V, or the three packed in one."""
+    first = inputs[0]
+    check_masks(first, key_mask, document_ids)
+    check_fraction("dropout_p", dropout_p)
+    if scale is not None and not 0 < scale < math.inf:
+        raise ValueError(f"scale is {scale}; it must be finite and above 0")
+    if document_ids is not None and max_document_length:
+        check_document_lengths(document_ids, max_document_length)
+
+    dtype, head_dim = compute_dtype(first), first.shape[-1]
+    inputs = [x.to(dtype) for x in inputs]
+    unsupported = unsupported_dtype(dtype) or unsupported_head_dim(head_dim)
+    if not first.numel() or not use_triton("attention", first.device, unsupported, slower=full_precision(dtype)):
+        q, k, v = inputs if len(inputs) == 3 else inputs[0].unbind(2)
+        if not first.numel():
+            return q + k + v  # so that each gets its empty gradient
+        masks: dict[str, Any] = {"causal": causal, "key_mask": key_mask, "document_ids": document_ids}
+        return pytorch.attention(
+            q, k, v, **masks, dropout_p=dropout_p, scale=scale, max_document_length=max_document_length
+        )
+    refuse_func_transforms()
+    sm_scale = float(int(head_dim) ** -0.5 if scale is None else scale)
+    options = _Options(keep_threshold(dropout_p), sm_scale, bool(causal), max_document_length)
+    qkv, keys, values = (*inputs, None, None)[:3]
+    spans, seed = make_spans(key_mask, document_ids), draw_seed(first.device, options.keep_threshold)
+    return _Attention.apply(qkv, keys, values, spans, seed, options)
+
+
+class _Options(NamedTuple):
+    keep_threshold: int
+    sm_scale: float
+    causal: bool
+    max_document_length: int
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, spans: Tensor | None, seed: Tensor | None, site: int, threshold: int, sm_scale: float
+        ctx: Any,
+        qkv: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        spans: Tensor | None,
+        seed: Tensor | None,
+        options: _Options,
     ) -> Tensor:
-        from gpt1_kernels.ops.attention.launchers import attention_forward
+        from gpt1_kernels.ops.attention.launchers import Problem, attention_forward
 
-        output = attention_forward(qkv=qkv, spans=spans, dropout=Dropout(seed, site, threshold), sm_scale=sm_scale)
-        ctx.save_for_backward(qkv, spans, output.out, output.lse, output.keep_bits)
-        ctx.keep_threshold, ctx.sm_scale = threshold, sm_scale
+        problem = Problem(qkv, k, v, spans, options.sm_scale, options.causal, options.max_document_length)
+        output = attention_forward(problem=problem, dropout=Dropout(seed, 0, options.keep_threshold))
+        ctx.save_for_backward(qkv, k, v, spans, *output)
+        ctx.options = options
         return output.out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        from gpt1_kernels.ops.attention.launchers import attention_backward
+        from gpt1_kernels.ops.attention.launchers import Output, Problem, attention_backward
 
-        qkv, spans, out, lse, keep_bits = ctx.saved_tensors
-        grad_qkv = attention_backward(
-            grad=grad,
-            qkv=qkv,
-            out=out,
-            lse=lse,
-            keep_bits=keep_bits,
-            spans=spans,
-            keep_threshold=ctx.keep_threshold,
-            sm_scale=ctx.sm_scale,
-        )
-        return grad_qkv, None, None, None, None, None
+        qkv, k, v, spans, *output = ctx.saved_tensors
+        threshold, *settings = ctx.options
+        problem = Problem(qkv, k, v, spans, *settings)
+        grad_qkv = attention_backward(grad=grad, problem=problem, output=Output(*output), keep_threshold=threshold)
+        return *((grad_qkv, None, None) if k is None else grad_qkv.unbind(2)), None, None, None

@@ -20,10 +20,25 @@ def check_masks(x: Tensor, key_mask: Tensor | None, document_ids: Tensor | None)
         check_values("key_mask", key_mask, valid, rule)
 
 
+def number_documents(document_ids: Tensor) -> Tensor:
+    """A run of equal ids is one document. The numbers rise along a row, so no two documents share one."""
+    return (document_ids != document_ids.roll(1, -1)).cumsum(-1).contiguous()
+
+
+def check_document_lengths(document_ids: Tensor, limit: int) -> None:
+    """In a longer document, two tokens `limit` apart have the same number."""
+    document = number_documents(document_ids)
+    rule = f"with max_document_length={int(limit)}, no run of equal ids may be longer"
+    check_values("document_ids", document_ids[:, limit:], document[:, limit:] != document[:, :-limit], rule)
+
+
 def make_spans(key_mask: Tensor | None, document_ids: Tensor | None) -> Tensor | None:
-    """int32 [B, 2, T padded]: where each token's document starts, and where the queries that see it end."""
+    """int32 [B, 2, T padded]: each token's `first` and `reach`, which are where its document starts and ends.
+
+    A query sees a key if first[key] <= query < reach[key]. A masked key's reach is negated, so no query sees it.
+    """
     if document_ids is not None:
-        document = (document_ids != document_ids.roll(1, -1)).cumsum(-1).contiguous()
+        document = number_documents(document_ids)
         first, reach = torch.searchsorted(document, document), torch.searchsorted(document, document, right=True)
     elif key_mask is not None:
         first = torch.zeros_like(key_mask, dtype=torch.int64)
@@ -31,5 +46,5 @@ def make_spans(key_mask: Tensor | None, document_ids: Tensor | None) -> Tensor |
     else:
         return None
     if key_mask is not None:
-        reach = reach * key_mask.bool()
+        reach = torch.where(key_mask.bool(), reach, -reach)
     return F.pad(torch.stack([first, reach], 1).int(), (0, -first.shape[1] % SPAN_ALIGNMENT))

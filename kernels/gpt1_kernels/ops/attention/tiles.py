@@ -1,7 +1,8 @@
 """What the attention passes share: how a head is cut into tiles, and which scores in a tile count.
 
-Q, K and V are read where the projection left them, [B, T, 3, H, Dh]. A tile of scores is square, BLOCK_N queries
-by BLOCK_N keys, so that each row of tiles has just one on the diagonal. dK and dV take its queries BLOCK_M at a time.
+Q, K and V are read where they lie: packed as [B, T, 3, H, Dh], or as three [B, T, H, Dh] with any strides but the last.
+A tile of scores is square, BLOCK_N queries by BLOCK_N keys, so that only the last tile that a query sees is on the
+diagonal or past the row's end. dK and dV take a tile's queries BLOCK_M at a time.
 The grid is one axis, with one head's tiles next to each other, so that they find its keys and values in the L2 cache.
 """
 
@@ -12,65 +13,71 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt1_kernels.common.dropout import Dropout
-from gpt1_kernels.common.dropout_bits import draw_words
 from gpt1_kernels.ops.attention.spans import SPAN_ALIGNMENT
 from gpt1_kernels.runtime.backend import full_precision
 
 _SPAN_ALIGNMENT = tl.constexpr(SPAN_ALIGNMENT)
 
-
+QKV = Tensor | tuple[Tensor, ...]  # packed and contiguous, or apart
+# The two masks share a choice, as they share their inner loops.
 TUNING_KEY = ("KEEP_THRESHOLD", "HEADS", "HEAD_DIM", "BLOCK_N", "RAGGED", "PRECISION")
 
 
-def problem(qkv: Tensor, sm_scale: float) -> tuple[dict[str, Any], int]:
+def problem(qkv: QKV, sm_scale: float, causal: bool, max_document_length: int) -> tuple[dict[str, Any], int]:
     """The arguments that all three kernels share, and the number of tiles along a head's tokens."""
-    batch, length, _, heads, head_dim = qkv.shape
-    is_fp32 = qkv.dtype == torch.float32
+    first, k, v = (qkv, None, None) if isinstance(qkv, Tensor) else qkv
+    batch, length, *_, heads, head_dim = first.shape
+    is_fp32 = first.dtype == torch.float32
     block = 32 if is_fp32 else 64
+    tiles = (length + block - 1) // block
+    band = None if causal else tiles  # see `keep_mask`
+    if max_document_length:
+        band = torch.sym_min(tiles, (max_document_length + block - 2) // block + 1)
     arguments = {
+        "qkv": first,
+        "k": k,
+        "v": v,
+        "strides": None if k is None else tuple(stride for x in qkv for stride in x.stride()[:3]),
+        "band": band,
         "batch": batch,
         "length": length,
         "HEADS": heads,
         "HEAD_DIM": head_dim,
         "BLOCK_N": block,
         "RAGGED": length % block != 0,  # the last tile is not full
-        "PRECISION": "tf32" if is_fp32 and not full_precision(qkv.dtype) else "ieee",
+        "PRECISION": "tf32" if is_fp32 and not full_precision(first.dtype) else "ieee",
         "SM_SCALE": sm_scale,
+        "CAUSAL": causal,
     }
-    return arguments, (length + block - 1) // block
+    return arguments, tiles
 
 
 def grid(a: Any) -> tuple[int]:
     return (a.batch * a.HEADS * triton.cdiv(a.length, a.BLOCK_N),)
 
 
-def draw_keep_bits(dropout: Dropout, *, heads: int, tiles: int, block: int) -> Tensor:
-    """One bit a score, made once for all three passes, and only for tiles on or under the diagonal.
-
-    `heads` counts those of the whole batch. A row of the result is one tile, in the order that `keep_mask` gives.
-    """
-    return draw_words(dropout, rows=heads * (tiles * (tiles + 1) // 2), width=2 * block)
-
-
 @triton.jit
 def keep_mask(
-    keep_bits: tl.tensor,
-    head: tl.tensor,
-    tiles: tl.tensor,
-    step: tl.tensor,
-    j: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    masks: tl.tuple, place: tl.tuple, step: tl.tensor, j: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     """Which scores dropout keeps, as [query, key], for the `step`-th BLOCK_M queries and key tile j.
+
+    The bits are drawn once for all three passes. Without a `band`, a head has them for each tile on or under the
+    diagonal. With one, each tile of queries has `band` tiles of bits, and key tile j uses number j % band. One query's
+    keys span at most that many tiles, so no two scores that count share a bit.
 
     Tensor cores leave query 16w + 8a + r and key 8n + 2t + e in register 4n + 2a + e of thread 32w + 4r + t. The same
     two numbers are the score's bit and word, so a thread loads one word and tests its bits in order.
     """
+    _spans, keep_bits, band = masks
+    _batch, head, tiles, _tile, _length = place
     step = tl.cast(step, tl.int32)
     i, part = step // (BLOCK_N // BLOCK_M), step % (BLOCK_N // BLOCK_M)
-    start = keep_bits + (head * (tiles * (tiles + 1)) + (i * (i + 1) + 2 * j)) * BLOCK_N + part * (2 * BLOCK_M)
+    if band is None:
+        start = keep_bits + (head * (tiles * (tiles + 1)) + (i * (i + 1) + 2 * j)) * BLOCK_N
+    else:
+        start = keep_bits + ((head * tiles + i) * band + tl.cast(j, tl.int32) % band) * (2 * BLOCK_N)
+    start += part * (2 * BLOCK_M)
     words = tl.reshape(tl.load(start + tl.arange(0, 2 * BLOCK_M)), (BLOCK_M // 16, 1, 8, 1, 4, 1))
     words = tl.reshape(tl.broadcast_to(words, (BLOCK_M // 16, 2, 8, BLOCK_N // 8, 4, 2)), (BLOCK_M, BLOCK_N))
     query, key = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
@@ -91,64 +98,83 @@ def padded(head_dim: int) -> int:
 
 
 @triton.jit
+def packed_heads(
+    qkv: tl.tensor, b: tl.tensor, h: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tl.tuple:
+    """One head's Q, K and V in [B, T, 3, H, Dh], each as (its first token, the stride between tokens)."""
+    WIDTH: tl.constexpr = HEADS * HEAD_DIM
+    start = qkv + (b * length * (3 * WIDTH) + h * HEAD_DIM)
+    return (start, 3 * WIDTH), (start + WIDTH, 3 * WIDTH), (start + 2 * WIDTH, 3 * WIDTH)
+
+
+@triton.jit
+def input_heads(
+    inputs: tl.tuple, b: tl.tensor, h: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tl.tuple:
+    """As `packed_heads`, from (qkv, k, v, strides). Packed strides are constants, which saves registers."""
+    qkv, _k, _v, strides = inputs
+    if strides is None:
+        heads = packed_heads(qkv, b, h, length, HEADS, HEAD_DIM)
+    else:
+        heads = ()
+        for i in tl.static_range(3):
+            heads += ((inputs[i] + b * strides[3 * i] + h.to(tl.int64) * strides[3 * i + 2], strides[3 * i + 1]),)
+    return heads
+
+
+@triton.jit
 def _tile(
-    base: tl.tensor,
+    tokens: tl.tuple,
     index: tl.tensor,
     length: tl.tensor,
-    STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tuple:
+    base, stride = tokens
+    stride = tl.cast(stride, tl.int64)
     row, dim = tl.arange(0, BLOCK)[:, None], tl.arange(0, padded(HEAD_DIM))[None, :]
     inside = dim < HEAD_DIM
     if RAGGED:
         inside &= row < length - index * BLOCK
-    return base + tl.cast(index, tl.int64) * (BLOCK * STRIDE) + row.to(tl.int64) * STRIDE + dim, inside
+    return base + tl.cast(index, tl.int64) * (BLOCK * stride) + row.to(tl.int64) * stride + dim, inside
 
 
 @triton.jit
 def load_tile(
-    base: tl.tensor,
+    tokens: tl.tuple,
     index: tl.tensor,
     length: tl.tensor,
-    STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
-    """The `index`-th BLOCK tokens of one head, whose tokens lie STRIDE apart. Zero past the length or the head size."""
-    pointers, inside = _tile(base, index, length, STRIDE, HEAD_DIM, BLOCK, RAGGED)
+    """The `index`-th BLOCK of one head's `tokens`, a (pointer, stride). Zero past the length or the head size."""
+    pointers, inside = _tile(tokens, index, length, HEAD_DIM, BLOCK, RAGGED)
     return tl.load(pointers, inside, other=0.0) if RAGGED or padded(HEAD_DIM) > HEAD_DIM else tl.load(pointers)
 
 
 @triton.jit
 def store_tile(
-    base: tl.tensor,
+    tokens: tl.tuple,
     index: tl.tensor,
     values: tl.tensor,
     length: tl.tensor,
-    STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:
-    pointers, inside = _tile(base, index, length, STRIDE, HEAD_DIM, values.shape[0], RAGGED)
+    pointers, inside = _tile(tokens, index, length, HEAD_DIM, values.shape[0], RAGGED)
     tl.store(pointers, values, inside)
 
 
 @triton.jit
-def first_tile(spans: tl.tensor, batch: tl.tensor, length: tl.tensor, i: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """The first tile of keys that query tile i can see. Earlier ones hold other documents, and are skipped."""
-    first = 0 * i
-    if spans is not None:
-        first = tl.load(spans + 2 * batch * _span_stride(length) + i * BLOCK_N) // BLOCK_N
-    return first
+def _load_first(spans: tl.tensor, batch: tl.tensor, length: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return tl.load(spans + 2 * batch * _span_stride(length) + token)
 
 
 @triton.jit
-def load_reach(spans: tl.tensor, batch: tl.tensor, length: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """For each key, the end of the queries that see it."""
-    return tl.load(spans + (2 * batch + 1) * _span_stride(length) + key)
+def load_reach(spans: tl.tensor, batch: tl.tensor, length: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return tl.load(spans + (2 * batch + 1) * _span_stride(length) + token)
 
 
 @triton.jit
@@ -157,27 +183,53 @@ def _span_stride(length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def first_tile(spans: tl.tensor, place: tl.tuple, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """The first tile that shares a document with this program's. Earlier ones are skipped."""
+    batch, _head, _tiles, i, length = place
+    return 0 * i if spans is None else _load_first(spans, batch, length, i * BLOCK_N) // BLOCK_N
+
+
+@triton.jit
+def last_tile(spans: tl.tensor, place: tl.tuple, BLOCK_N: tl.constexpr, CAUSAL: tl.constexpr) -> tl.tensor:
+    """The last tile of keys that this program's queries can see."""
+    batch, _head, tiles, i, length = place
+    if CAUSAL:
+        last = i
+    elif spans is None:
+        last = tiles - 1
+    else:
+        last = (tl.abs(load_reach(spans, batch, length, tl.minimum((i + 1) * BLOCK_N, length) - 1)) - 1) // BLOCK_N
+    return last
+
+
+@triton.jit
 def apply_mask(
     scores: tl.tensor,
     spans: tl.tensor,
-    batch: tl.tensor,
-    length: tl.tensor,
+    place: tl.tuple,
     first_query: tl.tensor,
     first_key: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
-    DIAGONAL: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tl.tensor:
-    """A query sees a key if key <= query < reach[key]. Only diagonal tiles need the first test.
+    """A query sees a key if first[key] <= query < reach[key], or under a causal mask if key <= query < reach[key].
 
-    `query` and `key` count from `first_query` and `first_key`, one down the scores' rows and one along them.
+    The causal test, or else that of the row's end, is needed only at the EDGE. `query` and `key` count from
+    `first_query` and `first_key`, one down the scores' rows and one along them.
     """
+    batch, _head, _tiles, _i, length = place
     if query.shape[0] == 1:
         # Along a row, bits 1 and 2 of the index come from the thread. Without them it is a literal, not a register.
         first_query, query = first_query + (query & 6), query & ~6
-    if DIAGONAL:
+    if CAUSAL and EDGE:
         scores = tl.where(key + (first_key - first_query) <= query, scores, -float("inf"))
     if spans is not None:
-        reach = load_reach(spans, batch, length, first_key + key)
-        scores = tl.where(query < reach - first_query, scores, -float("inf"))
+        visible = query < load_reach(spans, batch, length, first_key + key) - first_query
+        if not CAUSAL:
+            visible &= _load_first(spans, batch, length, first_key + key) - first_query <= query
+        scores = tl.where(visible, scores, -float("inf"))
+    elif EDGE and not CAUSAL:
+        scores = tl.where(key < length - first_key, scores, -float("inf"))
     return scores

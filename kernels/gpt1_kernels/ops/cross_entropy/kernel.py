@@ -50,6 +50,7 @@ def _candidates(a: Any) -> dict[str, Any]:
     candidates=_candidates,
     key=("VOCAB", "STRIDE", "SMOOTHING"),
     in_place=lambda a: () if a.weights is None else ("logits",),
+    writes=("losses",),
 )
 @triton.jit(do_not_specialize=["rows"])
 def cross_entropy_kernel(

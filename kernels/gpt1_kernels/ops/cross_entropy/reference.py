@@ -19,6 +19,7 @@ def linear_cross_entropy(
     row_weights: Tensor | None = None,
     max_labels: int | None = None,  # a hint, which changes no result
 ) -> Tensor:
+    """`gpt1_kernels.linear_cross_entropy`."""
     check_ids("labels", labels, weight.shape[0], ignore=ignore_index)
     logits = F.linear(hidden, weight, bias).flatten(0, -2)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -67,6 +67,7 @@ def _forward_candidates(a: Any) -> dict[str, Any]:
     grid=lambda a: (triton.cdiv(a.rows, a.ROWS) * triton.cdiv(a.WIDTH, a.COLUMNS),),
     candidates=_forward_candidates,
     key=("WIDTH", "EXACT"),
+    writes=("out",),
 )
 @triton.jit(do_not_specialize=["rows"])
 def gelu_forward_kernel(
@@ -100,7 +101,10 @@ def _backward_candidates(a: Any) -> dict[str, Any]:
 
 
 @kernel(
-    grid=lambda a: (triton.cdiv(a.WIDTH, a.COLUMNS), a.groups), candidates=_backward_candidates, key=("WIDTH", "EXACT")
+    grid=lambda a: (triton.cdiv(a.WIDTH, a.COLUMNS), a.groups),
+    candidates=_backward_candidates,
+    key=("WIDTH", "EXACT"),
+    writes=("grad_x", "bias_partial"),
 )
 @triton.jit(do_not_specialize=["rows", "groups"])
 def gelu_backward_kernel(

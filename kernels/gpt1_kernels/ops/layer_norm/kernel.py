@@ -17,6 +17,8 @@ from gpt1_kernels.common.rows import columns, load_rows, load_vector, piece_widt
 from gpt1_kernels.runtime import devices
 from gpt1_kernels.runtime.launch import kernel
 
+_KEY = ("KEEP_THRESHOLD", "WIDTH", "PIECE")
+
 
 def _candidates(a: Any) -> dict[str, Any]:
     """A thread takes 8 columns of each piece. Up to 1,024 columns a row is then one warp's, and needs no barrier."""
@@ -33,7 +35,7 @@ def _candidates(a: Any) -> dict[str, Any]:
     }
 
 
-@kernel(grid=lambda a: (a.programs,), candidates=_candidates, key=("KEEP_THRESHOLD", "WIDTH", "PIECE"))
+@kernel(grid=lambda a: (a.programs,), candidates=_candidates, key=_KEY, writes=("out", "sum_out", "x_hat", "rstd"))
 @triton.jit(do_not_specialize=["site", "rows", "programs"])
 def layer_norm_forward_kernel(
     x: tl.tensor,
@@ -119,7 +121,7 @@ def _store_sums(sums: tl.tensor, pieces: tl.tuple, WIDTH: tl.constexpr) -> None:
         tl.store(sums + column, tl.sum(pieces[i], 0)[None, :], column < WIDTH)
 
 
-@kernel(grid=lambda a: (a.programs,), candidates=_candidates, key=("KEEP_THRESHOLD", "WIDTH", "PIECE"))
+@kernel(grid=lambda a: (a.programs,), candidates=_candidates, key=_KEY, writes=("grad_x", "grad_residual", "partial"))
 @triton.jit(do_not_specialize=["site", "rows", "programs"])
 def layer_norm_backward_kernel(
     grad: tl.tensor,

@@ -20,6 +20,7 @@ def residual_layer_norm(
     return_sum: bool = False,
     dropout_mask: Tensor | None = None,
 ) -> Any:
+    """`gpt1_kernels.residual_layer_norm`. `dropout_mask` replaces the random draw."""
     dtype = x.dtype if residual is None else residual.dtype
     total = dropout(x if x_bias is None else x + x_bias.to(x.dtype), dropout_p, dropout_mask)
     if residual is not None:
