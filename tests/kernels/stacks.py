@@ -58,7 +58,7 @@ class Stack:
         blocks, final_norm = self.blocks(tensors), self.final_norm(tensors)
         return ops.transformer_blocks(tensors["x"], blocks, self.config, final_norm=final_norm, **options)
 
-    def masks(self, batch, length, dtype):
+    def masks(self, batch, length, dtype, **bound):
         """Those that the fused block draws after `torch.manual_seed(1)`."""
         rows = {
             "attention_branch": (WIDTH, self.config.attn_branch_dropout_p),
@@ -70,7 +70,7 @@ class Stack:
             site = sites_of(layer)._asdict()
             if p := self.config.attn_dropout_p:
                 masks[layer, "attention_weights"] = attention_mask(
-                    batch, length, HEADS, dtype, p, site["attention_weights"]
+                    batch, length, HEADS, dtype, p, site["attention_weights"], causal=self.config.causal, **bound
                 )
             masks |= {
                 (layer, name): row_mask((batch, length, width), p, site[name]) for name, (width, p) in rows.items() if p

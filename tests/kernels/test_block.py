@@ -32,7 +32,7 @@ STACKS = {
     "pre-norm, no dropout": Stack(2, pre_norm=True),
     "LoRA with dropout": Stack(2, adapted=("qkv", "attn_proj", "fc", "mlp_proj"), lora_p=0.4),
     "pre-norm LoRA": Stack(1, pre_norm=True, adapted=("qkv", "mlp_proj"), resid_dropout_p=0.3),
-    "DistilBERT": Stack(2, **APART, causal=False, resid_dropout_p=0.3, attn_proj_dropout_p=0.0),
+    "DistilBERT": Stack(2, **APART, causal=False, attn_dropout_p=0.2, resid_dropout_p=0.3, attn_proj_dropout_p=0.0),
     "LoRA on Q and V": Stack(1, **APART, causal=False, adapted=("q", "v"), lora_p=0.4),
     "apart, [in, out], K unbiased": Stack(1, apart=True, unbiased=("k",), adapted=("k",), attn_proj_dropout_p=0.3),
     "no biases": Stack(2, transposed=True, unbiased=(*SHAPES, "ln_1", "ln_2")),

@@ -63,6 +63,21 @@ def test_any_mask_gives_what_the_padded_form_does(stack, options, backend, compu
     assert computed == [64 if is_rounded else options.get("max_tokens", int(kept.sum()))]
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_dropout_over_several_tiles_equals_the_reference_on_the_same_row(causal):
+    stack = Stack(1, causal=causal, attn_dropout_p=0.2, resid_dropout_p=0.1)
+    mask = torch.arange(50, device=DEVICE) < torch.tensor([[50], [7], [45], [20]], device=DEVICE)
+    inputs, tokens = (
+        as_leaves(stack.inputs(*mask.shape)),
+        packing.packed(mask, None, mask, max_tokens=None, few_sizes=True),
+    )
+    key_mask, document_ids = tokens.packed_masks()
+    masks = stack.masks(1, 128, torch.float32, max_document_length=64)
+    row = inputs | {"x": tokens.pack(inputs["x"])}
+    true = tokens.output(stack(reference, row, key_mask=key_mask, document_ids=document_ids, dropout_masks=masks))
+    close(gradients(stack(gpt1_kernels, inputs, key_mask=mask, query_mask=mask), inputs), gradients(true, inputs))
+
+
 def test_under_static_shapes_nothing_is_read_back_and_the_result_is_the_same(backend, computed, monkeypatch):
     stack = Stack(1, causal=False)
     run = functools.partial(stack, gpt1_kernels, stack.inputs(*KEYS.shape), key_mask=KEYS.long(), query_mask=QUERIES)

@@ -57,6 +57,8 @@ def forward(layer: Attention, x: Tensor) -> tuple[Tensor, Saved]:
         spans=layer.spans,
         dropout=layer.dropout,
         sm_scale=head_dim**-0.5,
+        causal=layer.causal,
+        max_document_length=layer.max_document_length,
     )
     branch, proj_lora = layer.proj.forward(attended.out.view(rows, width))
     return branch, Saved(qkv, attended, qkv_lora, k_lora, v_lora, proj_lora)
@@ -83,6 +85,8 @@ def backward(
         keep_threshold=layer.dropout.keep_threshold,
         sm_scale=(width // layer.n_head) ** -0.5,
         sum_bias=sum_bias,
+        causal=layer.causal,
+        max_document_length=layer.max_document_length,
     )
     del grad_out
     grad_qkv = grad_qkv.view(rows, 3 * width)

@@ -8,8 +8,7 @@ from torch import Tensor
 from gpt1_kernels.block import composed, packing
 from gpt1_kernels.block.checks import check_call
 from gpt1_kernels.block.params import Attend, BlockConfig, BlockParams, Norm
-from gpt1_kernels.block.stopgap import attention
-from gpt1_kernels.ops.attention.op import unsupported_head_dim
+from gpt1_kernels.ops.attention.op import attention, unsupported_head_dim
 from gpt1_kernels.ops.gelu.op import bias_gelu
 from gpt1_kernels.ops.layer_norm.op import residual_layer_norm
 from gpt1_kernels.runtime import backend
@@ -78,7 +77,6 @@ def transformer_blocks(
     """
     check_call(x, config, key_mask, document_ids, query_mask, compute_copy)
     is_fused = attend is None and config.activation == "gelu" and len(blocks) > 0 and can_fuse_blocks(x, config.n_head)
-    is_fused = is_fused and config.causal
     few_sizes = is_fused or x.is_cuda
     tokens = packing.packed(key_mask, document_ids, query_mask, max_tokens=max_tokens, few_sizes=few_sizes)
     options: dict[str, Any] = {

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpt1_kernels.block import composed, packing
 from gpt1_kernels.block.checks import check_call
 from gpt1_kernels.block.params import BlockConfig, BlockParams
-from gpt1_kernels.block.stopgap import reference_attention as attention
+from gpt1_kernels.ops.attention.reference import attention
 from gpt1_kernels.ops.gelu.reference import bias_gelu
 from gpt1_kernels.ops.layer_norm.reference import residual_layer_norm
 
