@@ -54,6 +54,7 @@ nav:
       - tasks.md
   - Kernels:
       - kernels.md
+      - porting.md
       - performance.md
   - troubleshooting.md
   - API reference:
