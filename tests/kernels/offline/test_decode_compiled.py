@@ -3,9 +3,11 @@
 import itertools
 
 import pytest
+import torch
 
 from bench.decode_cost import token_cost
-from bench.standin import CARDS
+from bench.standin import CARDS, stand_in
+from gpt1_kernels.runtime.backend import MAX_WIDTH
 
 
 def assert_sound(report):
@@ -59,12 +61,34 @@ def test_other_widths(compiler, n_embd, n_head):
     assert_sound(compiler(token_cost, "h100", n_layer=1, n_embd=n_embd, n_head=n_head, vocab_size=300))
 
 
-@pytest.mark.parametrize(
-    ("gpu", "dtype", "head_dim"),
-    [
-        pytest.param(*case, marks=() if case == ("rtx4090", "fp32", 128) else pytest.mark.exhaustive)
-        for case in itertools.product(CARDS, ["bf16", "fp32"], [64, 128])
-    ],
-)
-def test_the_largest_tiles_of_attention_fit_in_shared_memory(compiler, gpu, dtype, head_dim):
-    assert_sound(compiler(token_cost, gpu, dtype=dtype, n_layer=1, n_embd=head_dim, n_head=1, vocab_size=8))
+def launch_the_largest(gpu, dtype, widest_rows):
+    """The stand-in refuses a launch that needs more shared memory than the card has. Gives how many it took."""
+    from gpt1_kernels.ops.decode import attention, embedding, linear
+
+    launches, lengths = [], torch.ones(1, dtype=torch.int32)
+    with stand_in(gpu) as driver:
+        driver.on_launch = launches.append
+        for head_dim in (64, 128):
+            row, cache = (
+                torch.empty(1, MAX_WIDTH, dtype=dtype),
+                torch.empty(1, MAX_WIDTH // head_dim, 1, head_dim, dtype=dtype),
+            )
+            splits = attention.attend(
+                row, row, row, cache, cache, lengths=lengths, splits=attention.MAX_SPLITS, overlap=False
+            )
+        if widest_rows:
+            x = embedding.embed(ids=lengths, tokens=row, positions=row, lengths=lengths)
+            for given, norm in (splits, None), (x, (x[0], x[0])), (row, None):
+                linear.linear(given, torch.empty(16, MAX_WIDTH, dtype=dtype), norm=norm)
+    return len(launches)
+
+
+def test_fp32_heads_of_128_fit_an_rtx_cards_shared_memory(compiler):
+    assert compiler(launch_the_largest, "rtx4090", torch.float32, widest_rows=False) == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("gpu", CARDS)
+def test_the_largest_heads_and_rows_fit_every_card(compiler, gpu, dtype):
+    assert compiler(launch_the_largest, gpu, dtype, widest_rows=True) == 6
