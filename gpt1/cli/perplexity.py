@@ -11,7 +11,7 @@ from rich.progress import track
 from gpt1.data import Corpus, token_file
 from gpt1.gpt import GPT
 from gpt1.tokenizer import Tokenizer
-from gpt1.training import perplexity as measure
+from gpt1.training import language_modelling
 from gpt1.training.hardware import autocast, choose_device, choose_dtype, rows_that_fit
 from gpt1.training.recipe import check_range
 from gpt1.training.world import World
@@ -43,5 +43,5 @@ def perplexity(
         ids = token_file(corpus, tokenizer, folder)
         if len(ids) < 2:
             raise ValueError(f"the text has {len(ids)} token; it needs at least 2")
-        loss = measure.mean_loss(gpt, ids, [range(len(ids))], context, rows, world, progress)
-    print(f"perplexity {measure.perplexity(loss):,.2f} (loss {loss:.4f} over {len(ids) - 1:,} tokens)")
+        loss = language_modelling.mean_loss(gpt, ids, [range(len(ids))], context, rows, world, progress)
+    print(f"perplexity {language_modelling.perplexity(loss):,.2f} (loss {loss:.4f} over {len(ids) - 1:,} tokens)")

@@ -7,17 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from gpt1.data.corpus import Corpus
-from gpt1.tasks.probe import zero_shot_probe
+from gpt1.tasks import zero_shot_probe
 from gpt1.training import pretraining
-from gpt1.training.loop import Options, open_run
-from gpt1.training.monitor import METRICS
 from gpt1.training.run import saved_settings
 
 log = logging.getLogger(__name__)
 
 DDP_GRAPH = "Replay the step as a CUDA graph on several GPUs too. Not yet run on real cards."
 BF16_ALLREDUCE = "Exchange gradients between GPUs in bf16, which halves the traffic."
-_DEMO_STEPS = 900
+_NOT_PASSED_ON = ("text", "out", "zero_shot")  # every other flag is a keyword of `gpt1.pretrain`
+_DEMO_STEPS, _DEMO_BATCH = 900, {"batch_size": 8, "context": 64}  # in a minute, many small updates teach the most
 
 
 def _panel(title: str) -> Any:
@@ -45,7 +44,7 @@ def pretrain(
     n_head: Annotated[int | None, _model("Attention heads.")] = None,
     afn: Annotated[str | None, _model("gelu (the tanh form; default), gelu_exact, relu, silu or swish.")] = None,
     dropout: Annotated[float | None, _model("On embeddings, attention and residuals. Default: 0.1.")] = None,
-    initializer_range: Annotated[float | None, _model("The first weights' deviation. Default: 0.02.")] = None,
+    initializer_range: Annotated[float | None, _model("The first weights' deviation. Default: the preset's.")] = None,
     layer_norm_epsilon: Annotated[float | None, _model("Added to LayerNorm's variance. Default: 1e-5.")] = None,
     steps: Annotated[int | None, _recipe("The run's length in updates.")] = None,
     epochs: Annotated[float | None, _recipe("The run's length in passes over the text.")] = None,
@@ -79,50 +78,13 @@ def pretrain(
     bf16_allreduce: Annotated[bool, _running(BF16_ALLREDUCE, "--bf16-allreduce")] = False,
 ) -> None:
     """Train a language model on text. The same command again resumes it. The preset supplies what is not given."""
-    if not text and steps is None and epochs is None:
-        steps = _DEMO_STEPS
-    if not (text or preset or model):
-        # A post-norm model spends its first updates on word frequencies alone, and fewer of them if its embeddings
-        # start out larger. So the demo spends its two minutes on many small updates.
-        batch_size, context = 8 if batch_size is None else batch_size, 64 if context is None else context
-        initializer_range = 0.07 if initializer_range is None else initializer_range
-    options = Options(
-        micro_batch_size=micro_batch_size,
-        eval_every=eval_every,
-        save_minutes=save_minutes,
-        cuda_graph=cuda_graph,
-        tensorboard=tensorboard,
-        ddp_graph=ddp_graph,
-        bf16_allreduce=bf16_allreduce,
-    )
-    out = out.expanduser() if out else _default_folder(demo=not text)
+    flags = {name: value for name, value in locals().items() if value is not None and name not in _NOT_PASSED_ON}
+    if not text:
+        flags = {name: value for name, value in flags.items() if name not in ("field", "unwrap", "encoding")}
+        flags = ({} if epochs is not None else {"steps": _DEMO_STEPS}) | flags
+        flags = ({} if preset or model else _DEMO_BATCH) | flags
     probe = zero_shot_probe(zero_shot, encoding, precision) if zero_shot else None
-    corpus = Corpus(text, field=field, unwrap=unwrap, encoding=encoding, exclude=out) if text else python_manual()
-    # `exclude` spares a source that is the run's folder itself, and that holds the log.
-    corpus.files = [path for path in corpus.files if path.resolve() != (out / METRICS).resolve()]
-    with open_run(out, device) as run:
-        if tuning and not run.resumed:
-            run.use_tuning(tuning.expanduser())
-        pretraining.pretrain(
-            run,
-            corpus,
-            options,
-            preset=preset,
-            model=model,
-            tokenizer=tokenizer,
-            config=_given(vocab_size=vocab_size, n_layer=n_layer, n_embd=n_embd, n_head=n_head, afn=afn)
-            | _given(embd_pdrop=dropout, attn_pdrop=dropout, resid_pdrop=dropout)
-            | _given(initializer_range=initializer_range, layer_norm_epsilon=layer_norm_epsilon),
-            recipe=_given(steps=steps, lr=lr, warmup=warmup, schedule=schedule, precision=precision, seed=seed)
-            | _given(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, clip=clip),
-            epochs=epochs,
-            batch_size=batch_size,
-            context=context,
-            held_out=held_out,
-            fused=fused,
-            recompute=recompute,
-            probe=probe,
-        )
+    pretraining.pretrain(text or python_manual(), out or _default_folder(demo=not text), probe=probe, **flags)
 
 
 def _default_folder(demo: bool) -> Path:
@@ -144,7 +106,3 @@ def python_manual() -> Corpus:
     paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     prose = [part for part in dict.fromkeys(paragraphs) if sum(map(str.isalpha, part)) > 0.6 * len(part)]
     return Corpus.from_text("\n\n".join(prose))
-
-
-def _given(**settings: Any) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}

@@ -7,7 +7,7 @@ import torch
 
 from gpt1.model.config import Config
 from gpt1.training.recipe import PRECISIONS, check_precision
-from gpt1_kernels import backend_name
+from gpt1_kernels import autocast_dtype, backend_name
 
 # The makers' figures for dense 16-bit matmuls that sum in fp32. The first pattern found in a name counts.
 _PEAK_TFLOPS = {
@@ -64,9 +64,7 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     check_precision(precision)
     if precision != "auto":
         return PRECISIONS[precision]
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return autocast_dtype(device) if device.type == "cuda" else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -77,8 +75,9 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def rows_that_fit(config: Config, context: int, device: torch.device, dtype: torch.dtype, fused: bool = True) -> int:
     """A cautious estimate of the rows that one pass can hold. Free memory varies, so it goes by the total."""
     per_token = 20 * dtype.itemsize * config.n_layer * config.n_embd
-    if not fused or backend_name(device) != "triton":  # twice the activations, and all the logits
-        per_token = 2 * per_token + 12 * config.vocab_size
+    backend = backend_name(device, dtype) if fused else "torch"
+    if backend != "triton":  # twice the activations without fused blocks, and all the logits without the kernels
+        per_token = 2 * per_token + (12 * config.vocab_size if backend == "torch" else 0)
     if device.type == "cuda":
         weights = 12 * config.n_layer * config.n_embd**2 + config.vocab_size * config.n_embd
         budget = 0.7 * torch.cuda.get_device_properties(device).total_memory - 22 * weights

@@ -19,11 +19,12 @@ import torch.nn.functional as F
 import gpt1
 from gpt1.cli.pretrain import python_manual
 from gpt1.data import Corpus, token_file
+from gpt1.training import pretraining
+from gpt1.training.language_modelling import mean_loss
 from gpt1.training.monitor import read_metrics
-from gpt1.training.perplexity import mean_loss
 from gpt1.training.plot import plot_log
 from gpt1.training.world import World
-from tests.training.support import assert_same_run, child_environment, command, metrics, pretrain, pretrain_words
+from tests.training.support import FLAGS, assert_same_run, child_environment, command, metrics, pretrain, pretrain_words
 
 FROM_MODEL = {"vocab_size": None, "n_layer": None, "n_embd": None}
 
@@ -94,7 +95,7 @@ def test_text_saved_another_way_trains_the_same_model(tmp_path, text, finished, 
         path.write_bytes(gzip.compress(json.dumps({"body": story}).encode()))
     else:
         path.write_bytes(story.replace("\n", "\r\n").encode(encoding))
-    assert pretrain(path, out=tmp_path / "run", field="body") == 0
+    assert pretrain(path, out=tmp_path / "run", field="body", encoding=encoding if encoding == "latin-1" else None) == 0
     assert_same_run(tmp_path / "run", finished)
 
 
@@ -140,6 +141,35 @@ def test_a_flag_that_changes_on_a_resume_changes_nothing_or_says_so(flag, tmp_pa
     assert ("The backend was torch and is now reference" in capsys.readouterr().out) == (flag == "no_fused")
     if flag == "recompute":
         assert_same_run(tmp_path, finished)
+
+
+def test_the_function_is_the_command_and_gives_each_line_to_its_callback(tmp_path, text, finished):
+    lines = []
+    model = pretraining.pretrain(text, tmp_path, on_log=lines.append, probe=lambda *_: {}, **FLAGS)
+    assert_same_run(tmp_path, finished)
+    assert lines == metrics(tmp_path) and "held_out_loss" in lines[-1] and not model.training
+    torch.testing.assert_close(model.state_dict(), gpt1.GPT.from_pretrained(tmp_path).state_dict())
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "n_positions"])
+def test_the_function_names_a_keyword_that_it_does_not_know(tmp_path, text, name):
+    with pytest.raises(TypeError, match=name):
+        pretraining.pretrain(text, tmp_path, **{name: 8})
+
+
+def test_the_first_weights_suit_the_width_and_a_saved_run_keeps_its_own(tmp_path, text, finished):
+    assert gpt1.GPT.from_pretrained(finished).config.initializer_range == 0.14
+    assert pretrain(text, out=tmp_path / "paper", preset="gpt1", n_head=2, steps=1) == 0
+    with mock.patch.object(World, "largest", lambda *_: [signal.SIGTERM, True]):
+        assert pretrain(text, out=tmp_path / "saved", initializer_range=0.02) == 128 + signal.SIGTERM
+    assert pretrain(text, out=tmp_path / "saved") == 0
+    assert {gpt1.GPT.from_pretrained(tmp_path / run).config.initializer_range for run in ("paper", "saved")} == {0.02}
+
+
+@pytest.mark.exhaustive
+def test_a_short_run_on_novels_gets_past_word_frequencies(tmp_path, data):
+    pretraining.pretrain(data / "books", tmp_path, preset="tiny", steps=300, batch_size=8, context=64, device="cpu")
+    assert metrics(tmp_path)[-1]["perplexity"] < 400  # word frequencies alone give about 670
 
 
 def test_the_version_is_printed(capsys):
@@ -222,7 +252,7 @@ def test_the_demo_and_a_run_on_text_have_their_own_default_folders(tmp_path, tex
 
 
 def test_the_flags_for_gpus_reach_the_loop(tmp_path, text, monkeypatch):
-    monkeypatch.setattr("gpt1.training.pretraining.pretrain", lambda run, corpus, options, **_: sys.exit(options))
+    monkeypatch.setattr("gpt1.training.pretraining.train", lambda *arguments: sys.exit(arguments[-1]))
     usual, asked = pretrain(text, out=tmp_path), pretrain(text, out=tmp_path, ddp_graph=True, bf16_allreduce=True)
     assert (usual.ddp_graph, usual.bf16_allreduce, asked.ddp_graph, asked.bf16_allreduce) == (False, False, True, True)
 
@@ -255,7 +285,12 @@ def test_a_write_past_a_size_limit_names_its_file(tmp_path, text, monkeypatch, l
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(b"Too short.", "too few for one window"), (bytes(range(256)) * 9, "binary"), (b"", "no text"), (None, "no such")],
+    [
+        (b"Too short.", "too few for one window"),
+        (bytes(range(256)) * 9, "not plain text"),
+        (b"", "no text"),
+        (None, "no such"),
+    ],
     ids=["short", "binary", "empty", "missing"],
 )
 def test_bad_text_is_one_line(tmp_path, content, words):

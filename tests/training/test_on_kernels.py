@@ -12,7 +12,7 @@ from tests.training.support import metrics, pretrain
 @pytest.fixture
 def flags(kernels, device, monkeypatch):
     monkeypatch.setattr("gpt1.training.pretraining._SAMPLE_TOKENS", 1)
-    return {"device": device.type, "batch_size": 2, "steps": 4, "lr": 0.01, "held_out": 0.002}
+    return {"device": device.type, "preset": "tiny", "batch_size": 2, "steps": 4, "lr": 0.01, "held_out": 0.002}
 
 
 def test_pretraining_runs_every_default_kernel_and_the_loss_falls(tmp_path, text, flags, monkeypatch, capsys):
@@ -23,8 +23,12 @@ def test_pretraining_runs_every_default_kernel_and_the_loss_falls(tmp_path, text
     launched, launch = set(), Kernel.__call__
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, **args: launched.add(kernel.name) or launch(kernel, **args))
     assert pretrain(text, out=tmp_path, **flags) == 0
-    assert "Backend: triton" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "Backend: triton" in out
     idle = {name for name in KERNELS.keys() - launched if not name.startswith("decode")}
+    if "triton+sdpa" in out:  # a T4, where there is no fused block either
+        assert idle < {name for name in KERNELS if name.startswith(("attention", "matmul", "decode", "row_dropout"))}
+        idle &= {"matmul_gelu_kernel", "matmul_slope_kernel"}
     assert idle == {"matmul_gelu_kernel", "matmul_slope_kernel"}  # GELU's epilogue is tried only on large tensors
     lines = metrics(tmp_path)
     assert lines[-1]["held_out_loss"] < lines[0]["loss"] - 0.3
