@@ -43,6 +43,7 @@ nav:
   - Models:
       - model.md
       - transformers.md
+      - encoders.md
       - checkpoints.md
       - tokenizer.md
       - generation.md

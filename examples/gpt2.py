@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gpt1
+from gpt1_kernels import autocast_dtype
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path, help="a UTF-8 text file")
@@ -24,6 +25,8 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = gpt1.fuse(AutoModelForCausalLM.from_pretrained(args.model)).to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+dtype = autocast_dtype(device)  # bf16, or fp16 on a T4, where the loss must be scaled
+scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
 
 tokens = torch.tensor(tokenizer.encode(args.text.read_text(encoding="utf-8-sig"), verbose=False), device=device)
 if len(tokens) < args.context:
@@ -32,10 +35,11 @@ windows = tokens.unfold(0, args.context, 1)
 
 for step in range(1, args.steps + 1):
     batch = windows[torch.randint(len(windows), (args.batch_size,), device=device)]
-    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+    with torch.autocast(device, dtype, enabled=device == "cuda"):
         loss = model(batch, labels=batch).loss
-    loss.backward()
-    optimizer.step()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
     optimizer.zero_grad()
     if step % 10 == 0 or step == args.steps:  # reading the loss waits for the GPU
         print(f"step {step}: loss {loss.item():.3f}")

@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
 
 import gpt1
+from gpt1_kernels import autocast_dtype
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path, help="a UTF-8 text file")
@@ -30,12 +31,14 @@ lora = LoraConfig(
 )
 model = get_peft_model(gpt1.GPT.from_pretrained(args.model), lora)
 
+dtype = autocast_dtype("cuda") if torch.cuda.is_available() else torch.float32  # bf16, or fp16 on a T4
 settings = TrainingArguments(
     args.out,
     max_steps=args.steps,
     per_device_train_batch_size=args.batch_size,
     learning_rate=5e-4,
-    bf16=torch.cuda.is_available(),
+    bf16=dtype == torch.bfloat16,
+    fp16=dtype == torch.float16,
     logging_steps=10,
 )
 Trainer(model, settings, data_collator=DataCollatorWithFlattening(), train_dataset=rows).train()

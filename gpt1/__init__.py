@@ -1,6 +1,6 @@
 """GPT-1 on fused Triton kernels."""
 
-from gpt1 import legacy, tasks
+from gpt1 import tasks
 from gpt1.gpt import GPT
 from gpt1.hf import fuse
 from gpt1.model import Config
@@ -10,6 +10,3 @@ from gpt1.training.optimizer import AdamW
 from gpt1.version import __version__
 
 __all__ = ["GPT", "AdamW", "Config", "GraphedStep", "Tokenizer", "__version__", "fuse", "tasks"]
-
-legacy.install()
-__getattr__ = legacy.moved_module

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gpt1.generate import Generation
+from gpt1.hf.habits import TransformersHabits
 from gpt1.io import checkpoint
-from gpt1.model.habits import TransformersHabits
 
 
 class GPT(Generation, TransformersHabits):
@@ -22,22 +22,27 @@ class GPT(Generation, TransformersHabits):
         *,
         fused: bool = True,
         dtype: torch.dtype | str | None = None,
-        revision: str | None = None,
-        **config: Any,
+        **options: Any,
     ) -> "GPT":
-        """Load any GPT-1 checkpoint, in eval mode. Further keywords replace fields of its `Config`.
+        """Load any GPT-1 checkpoint, on the CPU and in eval mode.
 
-        `dtype` is PyTorch's default unless given, and "auto" keeps the stored one. `revision` is a hub model's.
+        Args:
+            folder_or_hub_name: A folder, or a model's name on the Hugging Face Hub.
+            fused: False for the plain PyTorch references.
+            dtype: A dtype or its name, or "auto" for the stored one. By default, PyTorch's default dtype.
+            **options: `revision`, `cache_dir`, `token`, `local_files_only` and `subfolder`, as in transformers. Any
+                other keyword replaces that field of the `Config`.
         """
         named = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
         if dtype not in (None, "auto") and not (isinstance(named, torch.dtype) and named.is_floating_point):
             raise ValueError(f"dtype is {dtype!r}; it must be a floating-point type, its name, or 'auto'")
-        settings, state = checkpoint.load(folder_or_hub_name, revision=revision, **config)
+        settings, state = checkpoint.load(folder_or_hub_name, **options)
         with _NoRandomDraws():
             model = cls(settings, fused=fused)
         if dtype is not None:
             model.to(named or state[checkpoint.TABLE].dtype)
         model.load_state_dict(state | {checkpoint.HEAD: state[checkpoint.TABLE]})
+        model.loaded_from = os.fspath(folder_or_hub_name)
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

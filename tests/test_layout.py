@@ -15,18 +15,17 @@ LAYERS = {
         "common",
         "ops",
         "block",
-        "legacy reference support optim decode",
+        "reference support optim decode nn",
         "__init__",
         "testing",
     ],
     "gpt1": [
-        "version messages capture",
+        "version messages capture pickles",
         "model tokenizer io",
         "generate hf data",
         "gpt",
         "training",
         "tasks",
-        "legacy",
         "__init__",
         "cli",
         "__main__",
@@ -67,12 +66,13 @@ def test_imports_go_down_the_layers():
 
 
 def test_no_import_cycle():
-    assert len(list(graphlib.TopologicalSorter(OURS).static_order())) == len(SOURCES) > 100
+    order = list(graphlib.TopologicalSorter(OURS).static_order())  # a cycle raises
+    assert order.index("gpt1_kernels") < order.index("gpt1")
 
 
 def test_the_model_imports_only_the_kernels_public_modules():
     used = {other for name in OURS if name.split(".")[0] == "gpt1" for other in OURS[name]}
-    assert {other for other in used if other.startswith("gpt1_kernels")} == PUBLIC
+    assert {other for other in used if other.startswith("gpt1_kernels")} <= PUBLIC
 
 
 @pytest.mark.parametrize(

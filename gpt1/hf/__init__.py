@@ -1,36 +1,58 @@
-"""`fuse`: transformers' GPT-1 and GPT-2 on the fused ops. transformers is optional, and imported on the first call."""
+"""transformers' models on the fused ops, and what its libraries expect of `gpt1.GPT`.
 
-import warnings
-from typing import Any, TypeVar
+`backbone.py` and `heads.py` hold what all families share. A family's file says where its weights lie and which settings
+the kernels cover. transformers is optional, and imported on the first call.
+"""
+
+import importlib
+from typing import TypeVar
 
 from torch import nn
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_FAMILIES = ("openai_gpt", "gpt2", "bert", "distilbert")
 
 
-def fuse(model: _Model, *, return_logits: bool | None = None) -> _Model:
-    """Move a transformers GPT-1 or GPT-2, or a module that holds one, to the fused ops: in place, and returning it.
+def fuse(model: _Model, *, return_logits: bool | None = None, skip_padding: bool = True) -> _Model:
+    """Move a transformers model to the fused ops, in place, and return it.
 
-    Its parameters, state dict, arguments and outputs stay as they are, but in training mode and with labels `logits`
-    is None, since the fused loss never builds them. `return_logits=True`, here or in a call, does.
+    Its parameters, state dict, arguments and outputs stay as they are. What the kernels do not cover runs on
+    transformers' own code, with one notice.
+
+    Args:
+        model: A GPT-1, GPT-2, BERT, RoBERTa, XLM-RoBERTa or DistilBERT with any head, or a module that holds one.
+        return_logits: In training mode and with labels, a language model's `logits` are None, as the fused loss never
+            builds them. True builds them in every call. A single call takes this keyword too.
+        skip_padding: Padded positions are not computed, and their outputs are zeros. Pass False if your own head
+            reads them. transformers' heads get those that they read either way.
+
+    Raises:
+        TypeError: If the model holds none of these architectures.
     """
-    from gpt1.hf import capturing, gpt2, heads, openai_gpt
+    from gpt1.hf import attachments
+    from gpt1.hf.backbone import Backbone
+    from gpt1.hf.subclass import FUSED, Fused
+
+    for family in _FAMILIES:
+        importlib.import_module(f"gpt1.hf.{family}")
+    backbones = tuple(stock for stock, fused in FUSED.items() if issubclass(fused, Backbone))
+
+    def is_backbone(module: object) -> bool:
+        return type(module) in backbones or isinstance(module, Backbone)
 
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    backbones: list[Any] = [module for module in modules if openai_gpt.is_backbone(module) or gpt2.is_backbone(module)]
-    if not backbones:
+    if not any(map(is_backbone, modules)):
         raise TypeError(
-            "fuse needs a model that holds transformers' GPT2Model or OpenAIGPTModel, not a subclass of it; "
-            f"{type(model).__name__} holds none"
+            f"fuse needs a model that holds one of transformers' {', '.join(kind.__name__ for kind in backbones)}, "
+            f"not a subclass of it; {type(model).__name__} holds none"
         )
-    fused = openai_gpt.FUSED | gpt2.FUSED
+    # Question answering ranks the padded positions too, and ColBERT's expanded queries are made of them.
+    reads_padding = any(hasattr(each, "qa_outputs") or getattr(each, "query_expansion", None) for each in modules)
     for module in modules:
-        # A subclass of the same name survives copying, pickling and DataParallel; a patched `forward` would not.
-        module.__class__ = fused.get(type(module), type(module))
-        if isinstance(module, heads.LanguageModelHead) and return_logits is not None:
-            module.return_logits = return_logits
-    for backbone in backbones:
-        capturing.remove_hooks(backbone)
-        if cause := backbone.obstacle():
-            warnings.warn(f"the blocks run on transformers' own code, as long as {cause}", stacklevel=2)
+        if is_backbone(module) or any(map(is_backbone, module.children())):
+            # A subclass of the same name survives copying, pickling and DataParallel; a patched `forward` would not.
+            module.__class__ = FUSED.get(type(module), type(module))
+            attachments.remove_hub_kernels(module)
+            if isinstance(module, Fused):
+                module.prepare(return_logits=return_logits, skip_padding=skip_padding and not reads_padding)
     return model

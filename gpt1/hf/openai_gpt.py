@@ -1,253 +1,158 @@
-"""Subclasses of transformers' GPT-1 modules that run this package's model code. They add no state of their own.
-
-Each keeps its parent's name, which transformers writes into `architectures`, and its signature, which `Trainer` and
-`generate` read. Whatever the fused path does not cover is left to the parent.
-"""
+"""GPT-1. transformers' own has no key/value cache, packed documents or activation checkpointing; the fused one has."""
 
 import inspect
+import warnings
+from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
-from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
+from transformers import GenerationMixin
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 from transformers.models.openai import modeling_openai as stock
-from transformers.pytorch_utils import Conv1D
 
-from gpt1.hf.arguments import additive_mask, by_name, setting, take_documents, warn_of_unknown
-from gpt1.hf.cache import can_use_cache, continue_cache, inputs_past_the_cache
-from gpt1.hf.heads import Checkpointing, LanguageModelHead, labels_for_parent, with_documents
-from gpt1.model import modules
-from gpt1.model.context import Context
-from gpt1.model.inputs import Inputs, read_inputs
-from gpt1.model.keywords import pop_documents
-from gpt1.model.plain import has_weight_and_bias, obstacle, plain_type
-from gpt1_kernels.support import children, notice
+from gpt1.hf import heads
+from gpt1.hf.backbone import CACHE, Backbone, read_activation, unknown
+from gpt1.hf.subclass import View, pop_documents
+from gpt1.model import layers
+from gpt1.model.fusion import BlockArguments, read_gpt_block, read_part
+from gpt1.model.inputs import Inputs
+from gpt1.model.plain import plain_type
+from gpt1.pickles import moved_from
+from gpt1_kernels.support import check_values, version_of
 
-plain_type(Conv1D, only_if=has_weight_and_bias)
-for _activation in stock.ACT_FNS.values():
-    plain_type(type(_activation))
-
-# Given a `context`, the three parts run this package's code. Called as their parents are, they act as their parents.
+plain_type(stock.Block)
+plain_type(stock.MLP)
+plain_type(stock.Attention, only_if=lambda attn: attn.scale and _is_causal(attn))
+__getattr__ = moved_from(__name__)
 
 
-@plain_type
-class Attention(stock.Attention):
-    def forward(self, x: Tensor, *args: Any, context: Context | None = None, layer: int = 0, **kwargs: Any) -> Any:
-        if context is None:
-            return super().forward(x, *args, **kwargs)
-        return modules.Attention.forward(self, x, context, layer)
+def _wrong_entries(mask: Tensor) -> Tensor:
+    return mask != torch.ones_like(mask).tril()
 
 
-@plain_type
-class MLP(stock.MLP):
-    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
-        return super().forward(x) if context is None else modules.MLP.forward(self, x, context)
+def _is_causal(attn: Any) -> bool:
+    """The mask is a buffer, which `fuse` reads. That takes a host sync, so a later change is only asserted against."""
+    if vars(attn).get("_has_own_mask"):
+        return False
+    if not torch.compiler.is_compiling() and vars(attn).get("_mask_version") != (version := version_of(attn.bias)):
+        rule = "after changing it, call gpt1.fuse again"
+        check_values("the causal mask, attn.bias,", attn.bias, ~_wrong_entries(attn.bias), rule)
+        attn._mask_version = version
+    return True
 
 
-@plain_type
-class Block(stock.Block):
-    def forward(self, x: Tensor, *args: Any, context: Context | None = None, layer: int = 0, **kwargs: Any) -> Any:
-        if context is None:
-            return super().forward(x, *args, **kwargs)
-        return [modules.Block.forward(self, x, context, layer)]  # a list, as hooks on a block expect
+def _warn_of(names: list[str]) -> None:
+    """transformers passes over a keyword that it does not know, so an error would stop programs that run on it."""
+    if names and not torch.compiler.is_compiling():
+        warnings.warn(f"neither transformers' model nor the fused one uses {', '.join(names)}", stacklevel=2)
 
 
-def _call_block(block: Block, x: Tensor, context: Context, layer: int) -> Tensor:
-    return block(x, context=context, layer=layer)[0]
-
-
-@plain_type
-class OpenAIGPTModel(Checkpointing, stock.OpenAIGPTModel):
+class OpenAIGPTModel(Backbone, stock.OpenAIGPTModel):
     gradient_checkpointing = False
 
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        output_attentions: bool | None = None,
-        output_hidden_states: bool | None = None,
-        return_dict: bool | None = None,
-        *,
-        document_ids: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        config, for_matmul = self.config, kwargs.pop("for_matmul", False)
-        if (cache := kwargs.pop("continuation", None)) is not None:
-            inputs = read_inputs(
-                input_ids, inputs_embeds, None, token_type_ids, position_ids, None, n_embd=config.n_embd
-            )
-            return BaseModelOutput(
-                *modules.run_backbone(self, cache.admit(inputs), True, False, False, cache, _call_block)
-            )
-        kwargs["document_ids"] = document_ids
-        documents = take_documents(kwargs, input_ids, attention_mask, position_ids, inputs_embeds)
-        warn_of_unknown(kwargs)
-        inputs = read_inputs(
-            *(input_ids, inputs_embeds, attention_mask, token_type_ids, position_ids, documents),
-            n_embd=config.n_embd,
-            shared_mask=True,
-        )
-        keep_states = setting(config, "output_hidden_states", output_hidden_states)
-        keep_weights = setting(config, "output_attentions", output_attentions)
-        # Attention weights are transformers' own wherever its blocks can make them: not for a long packed row.
-        if (not keep_weights or documents is not None) and self.is_fusable():
-            found = modules.run_backbone(
-                self, inputs, True, keep_states, keep_weights, call=_call_block, out_in_compute_dtype=for_matmul
-            )
-        elif documents is not None:
-            found = self._packed_on_own_blocks(inputs, keep_states, keep_weights)
-        else:
-            return super().forward(
-                *(input_ids, inputs.key_mask, inputs.token_type_ids, inputs.position_ids, inputs_embeds),
-                *(output_attentions, output_hidden_states, return_dict),
-            )
-        output = BaseModelOutput(*found)
-        return output if setting(config, "return_dict", return_dict) else output.to_tuple()
+    def prepare(self, **options: Any) -> None:
+        for attn in self.modules():
+            if isinstance(attn, stock.Attention) and not attn.bias.is_meta:
+                attn._has_own_mask = bool(_wrong_entries(attn.bias).any())
+        super().prepare(**options)
 
-    def _packed_on_own_blocks(self, inputs: Inputs, keep_states: bool, keep_weights: bool) -> Any:
-        """transformers' blocks take a mask that parts the documents, though its backbone does not."""
-        if inputs.shape[-1] > self.config.n_positions:
-            raise ValueError(
-                f"the packed row has {inputs.shape[-1]} tokens, and transformers' own blocks take "
-                f"{self.config.n_positions}. They run because {self.obstacle()}"
-            )
+    def blocks(self) -> nn.ModuleList:
+        return self.h
 
-        def call(block: nn.Module, x: Tensor, context: Context, layer: int) -> Tensor:
-            x, *weights = block(x, additive_mask(inputs, x.dtype), output_attentions=keep_weights)
-            if context.attentions is not None:
-                context.attentions += weights
-            return x
+    def read_block(self, block: Any) -> BlockArguments:
+        return read_gpt_block(block, afn=read_activation(read_part(block, "mlp"), "act"))
 
-        return modules.run_backbone(self, inputs, False, keep_states, keep_weights, call=call)
+    def embed(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        return layers.embed(self.tokens_embed, self.positions_embed, self.drop, inputs, fused=True, compute_copy=True)
 
-    def is_fusable(self) -> bool:
-        if cause := self.obstacle():
-            notice(f"the blocks run on transformers' own code: {cause}")
-        return not cause
+    def output(self, hidden: Tensor, **fields: Any) -> Any:
+        return BaseModelOutput(last_hidden_state=hidden, **fields)
 
-    def obstacle(self) -> str | None:
-        """What is attached to a part that the fused path skips, or that it calls with other arguments."""
-        activation = type(stock.ACT_FNS[self.config.afn])
-        for layer in self.h:
-            if not isinstance(layer, Block) or "forward" in layer.__dict__:
-                return "a block is wrapped"
-            parts = children(layer)
-            act: Any = children(parts["mlp"]).get("act")
-            if cause := obstacle(attn=parts["attn"], mlp=parts["mlp"]):
-                return cause
-            if type(act) is not activation:
-                return f"the activation is a {type(parts['mlp'].act).__name__}"
-            if cause := obstacle(act=act):
-                return cause
-        return None
+    def checkpointing_of(self, block: Any) -> Any:
+        return super().checkpointing_of(self)  # its blocks have no such setting
+
+    def read(self, arguments: dict[str, Any], documents: Tensor | None) -> Inputs:
+        _warn_of(unknown(arguments))
+        return super().read(arguments, documents)
+
+    def covers(self, arguments: dict[str, Any]) -> bool:
+        return not self.setting(arguments, "output_attentions")
+
+    def on_own_code(self, arguments: dict[str, Any], documents: Tensor | None) -> Any:
+        """transformers' backbone, around blocks that are checkpointed and that keep documents apart."""
+        inputs = self.read(arguments, documents)
+        mask = None if documents is None else self.additive_mask(inputs, self.dtype)
+
+        def run_block(block: nn.Module, x: Tensor, padding: Tensor | None, **options: Any) -> Any:
+            call = partial(block, **options)
+            if mask is not None and x.shape[1] > self.config.n_positions:  # past its own causal mask; ours will do
+                call = partial(_call_with, block, {"attn.bias": x.new_ones(1, 1, 1, 1)}, options)
+            args = x, padding if mask is None else mask
+            return self._gradient_checkpointing_func(call, *args) if self.is_checkpointing() else call(*args)
+
+        arguments |= {"attention_mask": inputs.key_mask, "token_type_ids": inputs.token_type_ids}
+        arguments |= {"position_ids": inputs.position_ids}
+        return self.stock_forward(View(self, h=[partial(run_block, block) for block in self.h]), **arguments)
 
 
-class OpenAIGPTLMHeadModel(LanguageModelHead, stock.OpenAIGPTLMHeadModel):
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Any = None,
-        output_attentions: bool | None = None,
-        output_hidden_states: bool | None = None,
-        return_dict: bool | None = None,
-        logits_to_keep: int | Tensor = 0,
-        return_logits: bool | None = None,
-        *,
-        document_ids: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        inputs = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        kwargs["document_ids"] = document_ids
-        if kwargs.pop("continues_cache", False):
-            return continue_cache(self, inputs, logits_to_keep, kwargs)
-        wanted = (output_attentions, output_hidden_states)
-        documents = take_documents(kwargs, input_ids, attention_mask, position_ids, inputs_embeds)
-        if not self._has_own_loss():
-            warn_of_unknown(kwargs)
-        if not self._fuses_loss(labels, return_logits, logits_to_keep, kwargs):
-            labels = labels_for_parent(labels, documents, kwargs)
-            return stock.OpenAIGPTLMHeadModel.forward(
-                with_documents(self, documents), *inputs, labels, *wanted, return_dict, logits_to_keep, **kwargs
-            )
-        backbone = self.transformer(*inputs, *wanted, **self._backbone_options(documents))
-        loss = self._loss(backbone.last_hidden_state, labels, documents, kwargs)
-        return self._output(CausalLMOutput, backbone, return_dict, loss=loss)
+def _call_with(block: nn.Module, buffers: dict[str, Tensor], options: dict[str, Any], *args: Any) -> Any:
+    return torch.func.functional_call(block, buffers, args, options)
+
+
+class _WarnsOfKeywords:
+    """GPT-1's heads hand no keywords on to their backbone, which would warn of them."""
+
+    def run_stock(self: Any, arguments: dict[str, Any], options: dict[str, Any], **parts: Any) -> Any:
+        if (names := unknown(arguments)) and "_loss_function" not in vars(self) and not torch.compiler.is_compiling():
+            _warn_of([name for name in names if name not in inspect.signature(type(self).forward).parameters])
+        return super().run_stock(arguments, options, **parts)  # type: ignore[misc]
+
+
+class OpenAIGPTLMHeadModel(_WarnsOfKeywords, heads.NextTokenHead, stock.OpenAIGPTLMHeadModel):
+    """`generate` makes a cache for every model, reorders it for beams and crops it for drafts. This class fills it."""
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
-        backbone = self.transformer
-        if can_use_cache(self, kwargs) and isinstance(backbone, OpenAIGPTModel) and backbone.is_fusable():
-            return inputs_past_the_cache(self, input_ids, kwargs)
+        cache, backbone = kwargs.get(CACHE), self.transformer
+        has_cache = cache is not None and not cache.is_compileable and kwargs.get("use_cache") is not False
+        # With a cache these would cover the new tokens alone, and dropout would not be drawn anew for the others.
+        differs = self.training or any(
+            self.setting(kwargs, f"output_{name}") for name in ("attentions", "hidden_states")
+        )
+        if has_cache and not differs and isinstance(backbone, OpenAIGPTModel) and backbone.fusable_stack():
+            return {**GenerationMixin.prepare_inputs_for_generation(self, input_ids, **kwargs), "fills_cache": True}
         return super().prepare_inputs_for_generation(input_ids, **kwargs)
 
+    def run(self, arguments: dict[str, Any]) -> Any:
+        if not arguments.pop("fills_cache", False):
+            return super().run(arguments)
+        if pop_documents(arguments) is not None:
+            raise ValueError("packed documents cannot be combined with a cache")
+        cache, mask = arguments.pop(CACHE), arguments.pop("attention_mask", None)  # it covers the cached tokens too
+        cached, length = cache.get_seq_length(), self.shape_of(arguments)[-1]
+        slots = torch.arange(cached + length, device=self.device)
+        visible = None
+        if mask is not None or length > 1:
+            visible = slots <= slots[cached:, None]
+            visible = visible if mask is None else visible & mask.bool()[:, None, None]
+            visible = visible | ~visible.any(-1, keepdim=True)  # an empty row is NaN in some of SDPA's kernels
 
-class OpenAIGPTDoubleHeadsModel(LanguageModelHead, stock.OpenAIGPTDoubleHeadsModel):
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        mc_token_ids: Tensor | None = None,
-        labels: Any = None,
-        mc_labels: Tensor | None = None,
-        output_attentions: bool | None = None,
-        output_hidden_states: bool | None = None,
-        return_dict: bool | None = None,
-        return_logits: bool | None = None,
-        *,
-        document_ids: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        inputs = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        wanted = (output_attentions, output_hidden_states)
-        kwargs["document_ids"] = document_ids
-        documents = take_documents(kwargs, input_ids, attention_mask, position_ids, inputs_embeds)
-        warn_of_unknown(kwargs)
-        if not self._skips_logits(labels, return_logits):
-            labels = labels_for_parent(labels, documents, {})
-            return stock.OpenAIGPTDoubleHeadsModel.forward(
-                with_documents(self, documents), *inputs, mc_token_ids, labels, mc_labels, *wanted, return_dict
-            )
-        backbone = self.transformer(*inputs, *wanted, return_dict=True, document_ids=documents)
-        hidden = backbone.last_hidden_state
-        loss = self._loss(hidden, labels, documents, {})
-        mc_logits = self.multiple_choice_head(hidden, mc_token_ids).squeeze(-1)
-        mc_loss = (
-            None if mc_labels is None else cross_entropy(mc_logits.view(-1, mc_logits.shape[-1]), mc_labels.view(-1))
-        )
-        kind = stock.OpenAIGPTDoubleHeadsModelOutput
-        return self._output(kind, backbone, return_dict, loss=loss, mc_loss=mc_loss, mc_logits=mc_logits)
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = cache.update(k.transpose(1, 2), v.transpose(1, 2), layer)
+            return F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, visible).transpose(1, 2)
+
+        positions = arguments.get("position_ids")
+        arguments["position_ids"] = slots[None, cached:] if positions is None else positions
+        logits = self.run_stock(arguments | {"return_dict": True}, {"attend": attend}).logits
+        return CausalLMOutputWithPast(logits=logits, **{CACHE: cache})
 
 
-class OpenAIGPTForSequenceClassification(Checkpointing, stock.OpenAIGPTForSequenceClassification):
-    @by_name(stock.OpenAIGPTForSequenceClassification.forward, "document_ids")
-    def forward(self, **arguments: Any) -> Any:
-        documents = pop_documents(arguments, *map(arguments.get, ("input_ids", "inputs_embeds", "attention_mask")))
-        warn_of_unknown({name: value for name, value in arguments.items() if name not in _CLASSIFIERS_ARGUMENTS})
-        return stock.OpenAIGPTForSequenceClassification.forward(with_documents(self, documents), **arguments)
+class OpenAIGPTDoubleHeadsModel(_WarnsOfKeywords, heads.DoubleHeads, stock.OpenAIGPTDoubleHeadsModel):
+    pass
 
 
-_CLASSIFIERS_ARGUMENTS = frozenset(inspect.signature(stock.OpenAIGPTForSequenceClassification.forward).parameters)
-
-
-def is_backbone(module: nn.Module) -> bool:
-    return type(module) is stock.OpenAIGPTModel or isinstance(module, OpenAIGPTModel)
-
-
-FUSED: dict[type, type] = {
-    stock.Attention: Attention,
-    stock.MLP: MLP,
-    stock.Block: Block,
-    stock.OpenAIGPTModel: OpenAIGPTModel,
-    stock.OpenAIGPTLMHeadModel: OpenAIGPTLMHeadModel,
-    stock.OpenAIGPTDoubleHeadsModel: OpenAIGPTDoubleHeadsModel,
-    stock.OpenAIGPTForSequenceClassification: OpenAIGPTForSequenceClassification,
-}
+class OpenAIGPTForSequenceClassification(
+    _WarnsOfKeywords, heads.LastTokenClassifier, stock.OpenAIGPTForSequenceClassification
+):
+    pass

@@ -1,8 +1,11 @@
 """PEFT's LoRA layers, read without importing PEFT. Anything but one ordinary adapter is left to the layer itself."""
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from gpt1_kernels import LoRA
 from gpt1_kernels.support import children, has_hooks, parameters
@@ -42,3 +45,29 @@ def read_adapter(layer: Any) -> LoRA | str | None:
     down, up = (of_a["weight"], of_b["weight"]) if "weight" in of_a and "weight" in of_b else (a.weight, b.weight)
     dropout_p = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     return LoRA(down, up, float(layer.scaling[name]), dropout_p)
+
+
+def guard_recomputation(backbone: nn.Module, outputs: Iterable[Tensor]) -> None:
+    """Activation checkpointing runs the blocks again in backward, which is right only with the same adapters."""
+    if torch.compiler.is_compiling() or "peft" not in sys.modules:
+        return
+    layers = {name: module for name, module in backbone.named_modules() if hasattr(type(module), "active_adapters")}
+    layers.pop("", None)  # transformers' models have a method of that name
+
+    def state(layer: Any) -> str:
+        flags = {"disabled": layer.disable_adapters, "merged": layer.merged_adapters, "hooked": has_hooks(layer)}
+        return ", ".join([f"adapter {list(layer.active_adapters)}", *(flag for flag in flags if flags[flag])])
+
+    before = {name: state(layer) for name, layer in layers.items()}
+
+    def check(_: Tensor) -> None:
+        for name, layer in layers.items():
+            if (now := state(layer)) != before[name]:
+                raise RuntimeError(
+                    f"{name} ran forward with {before[name]}, and checkpointing would run it again with {now}. Call "
+                    "backward before switching adapters; for activated LoRA, turn activation checkpointing off"
+                )
+
+    for output in outputs:
+        if layers and output.requires_grad:
+            output.register_hook(check)

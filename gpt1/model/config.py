@@ -6,6 +6,7 @@ from typing import Any
 ACTIVATIONS = ("gelu", "gelu_exact", "relu", "silu", "swish")
 # What transformers' `Trainer` writes on a config. They are no fields: they change nothing that the model computes.
 NOTES = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
+NEEDS_TRANSFORMERS = "Code that needs a transformers model, as TRL does, takes model.to_transformers()"
 
 
 class _TransformersNames:
@@ -21,6 +22,9 @@ class _TransformersNames:
     num_attention_heads = property(lambda self: self.n_head)
     max_position_embeddings = property(lambda self: self.n_positions)
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"gpt1.Config has no attribute {name!r}. {NEEDS_TRANSFORMERS}")
+
     def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
         return self
 
@@ -33,12 +37,29 @@ class _TransformersNames:
 
 @dataclass(frozen=True)
 class Config(_TransformersNames):
+    """The sizes and settings of a `gpt1.GPT`. It is frozen; `dataclasses.replace` makes a changed copy.
+
+    Attributes:
+        vocab_size: Rows of the token table.
+        n_positions: Rows of the position table: the longest document.
+        n_embd: The width. The feed-forward layer is four times as wide.
+        n_layer: The number of blocks.
+        n_head: The number of attention heads.
+        afn: "gelu" is the tanh form, as in the 2018 release, and "gelu_exact" is x·Φ(x). "relu", "silu" and "swish"
+            have no fused block.
+        resid_pdrop: Dropout on each sublayer's output.
+        embd_pdrop: Dropout on the embeddings.
+        attn_pdrop: Dropout on the attention weights.
+        layer_norm_epsilon: Added to the variance in each LayerNorm.
+        initializer_range: The standard deviation of new weights.
+    """
+
     vocab_size: int = 40_478
     n_positions: int = 512
     n_embd: int = 768
     n_layer: int = 12
     n_head: int = 12
-    afn: str = "gelu"  # the tanh form, as in the 2018 release; "gelu_exact" is x·Φ(x)
+    afn: str = "gelu"
     resid_pdrop: float = 0.1
     embd_pdrop: float = 0.1
     attn_pdrop: float = 0.1

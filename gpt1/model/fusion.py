@@ -1,111 +1,144 @@
-"""The choice between the fused block and a block's own modules. It is made anew at each call, as hooks come and go."""
+"""From a model's modules to the arguments of `transformer_blocks`. They are read at each call, as hooks come and go.
 
-from collections.abc import Sequence
-from typing import Any
+Each `read_` function takes a module and the name of a child, and raises `Obstacle` if that child must be called.
+"""
 
-import torch
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
 from torch import Tensor, nn
 
 from gpt1.model.adapters import is_lora_layer, read_adapter
-from gpt1.model.context import Context
-from gpt1.model.layers import GELU_FORMS, dropout_p
-from gpt1.model.plain import obstacle, tell
-from gpt1_kernels import BlockConfig, BlockParams, Norm, Projection, can_fuse_blocks, transformer_blocks
+from gpt1.model.plain import obstacle, obstacle_in, plain_type
+from gpt1_kernels import BlockConfig, BlockParams, Norm, Projection, transformer_blocks
 from gpt1_kernels.support import children, parameters
 
-
-def may_run_together(blocks: Sequence[nn.Module], context: Context, device: torch.device) -> bool:
-    """Whether one op may stand for all these blocks. If not, each may still run as one op when it is called."""
-    if not _is_wanted(context):
-        return False
-    for block in blocks:
-        if cause := obstacle(block=block):
-            tell("the blocks run one at a time", cause, device)
-            return False
-    return True
-
-
-def _is_wanted(context: Context) -> bool:
-    return context.fused and context.cache is None and context.attentions is None
+# For each of `Config.afn`'s names: `BlockConfig`'s `activation` and `approximate`.
+ACTIVATIONS = {
+    "gelu": ("gelu", "tanh"),
+    "gelu_exact": ("gelu", "none"),
+    "relu": ("relu", "tanh"),
+    "silu": ("silu", "tanh"),
+    "swish": ("silu", "tanh"),
+}
+_IN_OUT: set[type] = set()
+BlockArguments = tuple[BlockParams, BlockConfig]
 
 
-def run_fused(blocks: Sequence[Any], x: Tensor, context: Context, **options: Any) -> Tensor | None:
-    """The blocks' output from `transformer_blocks`, which gets the options; or None, where modules must be called."""
-    if not _is_wanted(context) or not can_fuse_blocks(x, _heads(children(blocks[0])["attn"])):
-        return None
-    params, shared = [], None
-    for block in blocks:
-        found = read_block(block, context.afn, adapters=True)
-        if isinstance(found, str):
-            tell("a block runs as separate ops", found, x.device)
-            return None
-        if shared is not None and found[1] != shared:
-            tell("the blocks run one at a time", "their heads, dropout rates or epsilons differ", x.device)
-            return None
-        params.append(found[0])
-        shared = found[1]
-    assert shared is not None
-    return transformer_blocks(
-        x, params, shared, key_mask=context.key_mask, document_ids=context.document_ids, **options
+class Obstacle(Exception):
+    """Why the model's own modules must run."""
+
+
+class Stack(NamedTuple):
+    blocks: list[BlockParams]
+    config: BlockConfig
+    final_norm: Norm | None = None
+
+    def run(self, x: Tensor, **options: Any) -> Tensor:
+        return transformer_blocks(x, self.blocks, self.config, final_norm=self.final_norm, **options)
+
+
+def read_stack(
+    blocks: Iterable[nn.Module], read: Callable[[Any], BlockArguments], *, are_called: bool = False
+) -> Stack | str:
+    """What stands for these blocks, or why nothing can. If they `are_called` anyway, their own hooks do not matter."""
+    params, configs = [], []
+    if cause := obstacle():
+        return cause
+    try:
+        for block in blocks:
+            if not are_called and (cause := obstacle_in("a block", block)):
+                return cause
+            its_params, its_config = read(block)
+            params.append(its_params)
+            configs.append(its_config)
+    except Obstacle as found:
+        return found.args[0]
+    if not configs or any(config != configs[0] for config in configs):
+        return "the blocks' heads, activations, dropout rates or epsilons differ" if configs else "there is no block"
+    return Stack(params, configs[0])
+
+
+def read_gpt_block(block: nn.Module, *, afn: str, n_head: int | None = None) -> BlockArguments:
+    """A block under GPT-1's names, which are also GPT-2's."""
+    attn, mlp = read_part(block, "attn"), read_part(block, "mlp")
+    ln_1, ln_2, eps = read_norms(block, "ln_1", block, "ln_2")
+    qkv, attn_proj = read_projection(attn, "c_attn"), read_projection(attn, "c_proj")
+    params = BlockParams(qkv, attn_proj, ln_1, read_projection(mlp, "c_fc"), read_projection(mlp, "c_proj"), ln_2)
+    config = block_config(
+        n_head=n_head or attn.n_head,
+        afn=afn,
+        eps=eps,
+        attn_dropout_p=read_dropout(attn, "attn_dropout"),
+        attn_proj_dropout_p=read_dropout(attn, "resid_dropout"),
+        resid_dropout_p=read_dropout(mlp, "dropout"),
+    )
+    return params, config
+
+
+def block_config(*, afn: str, attn_proj_dropout_p: float, resid_dropout_p: float, **settings: Any) -> BlockConfig:
+    activation, approximate = ACTIVATIONS[afn]
+    return BlockConfig(
+        activation=activation,
+        approximate=approximate,
+        attn_proj_dropout_p=None if attn_proj_dropout_p == resid_dropout_p else attn_proj_dropout_p,
+        resid_dropout_p=resid_dropout_p,
+        **settings,
     )
 
 
-def read_block(block: nn.Module, afn: str, *, adapters: bool = False) -> tuple[BlockParams, BlockConfig] | str:
-    """What the fused block needs to stand for these modules, or why it cannot.
-
-    A LoRA layer is such a reason, unless the caller says with `adapters` that it reads `Projection.lora`.
-    """
-    if afn not in GELU_FORMS:
-        return f"the activation is {afn}"
-    parts = children(block)
-    attn, mlp, ln_1, ln_2 = parts["attn"], parts["mlp"], parts["ln_1"], parts["ln_2"]
-    if cause := obstacle(attn=attn, mlp=mlp, ln_1=ln_1, ln_2=ln_2):
-        return cause
-    of_attn, of_mlp = children(attn), children(mlp)
-    attn_dropout, resid_dropout, mlp_dropout = of_attn["attn_dropout"], of_attn["resid_dropout"], of_mlp["dropout"]
-    if cause := obstacle(attn_dropout=attn_dropout, resid_dropout=resid_dropout, dropout=mlp_dropout):
-        return cause
-    resid_p, eps = dropout_p(resid_dropout), ln_1.eps
-    if resid_p != dropout_p(mlp_dropout) or eps != ln_2.eps:
-        return "its two sublayers have different dropout rates or epsilons"
-    found = _read_projections(
-        {
-            "c_attn": of_attn["c_attn"],
-            "attn.c_proj": of_attn["c_proj"],
-            "c_fc": of_mlp["c_fc"],
-            "mlp.c_proj": of_mlp["c_proj"],
-        },
-        adapters,
-    )
-    if isinstance(found, str):
-        return found
-    qkv, attn_proj, fc, mlp_proj = found
-    params = BlockParams(qkv, attn_proj, read_norm(ln_1), fc, mlp_proj, read_norm(ln_2))
-    return params, BlockConfig(_heads(attn), dropout_p(attn_dropout), resid_p, eps, GELU_FORMS[afn])
+def read_part(parent: nn.Module, name: str, kind: type | None = None) -> Any:
+    module = children(parent).get(name)
+    if cause := obstacle_in(name, module, kind):
+        raise Obstacle(cause)
+    return module
 
 
-def read_norm(norm: nn.Module) -> Norm:
+def in_out_type(module_type: type) -> None:
+    """Declare a type to be a linear layer whose weight is [in, out]."""
+    _IN_OUT.add(plain_type(module_type))
+
+
+def read_projection(parent: nn.Module, name: str) -> Projection:
+    module: Any = children(parent).get(name)
+    lora = None
+    if is_lora_layer(module):
+        if isinstance(found := read_adapter(module), str):
+            raise Obstacle(f"{name} {found}")
+        lora, module = found, children(module)["base_layer"]
+    transposed = type(module) not in _IN_OUT
+    if cause := obstacle_in(name, module, nn.Linear if transposed else None):
+        raise Obstacle(cause)
+    held = parameters(module)
+    weight = held.get("weight")
+    if weight is None or hasattr(type(weight), "__tensor_flatten__"):  # quantized or sharded
+        raise Obstacle(f"{name}'s weight is no ordinary parameter")
+    return Projection(weight, held.get("bias"), lora, transposed)
+
+
+def read_norm(parent: nn.Module, name: str) -> tuple[Norm, float]:
+    """With its epsilon."""
+    norm = read_part(parent, name, nn.LayerNorm)
     held = parameters(norm)
-    return Norm(held["weight"], held["bias"])
+    return Norm(held["weight"], held.get("bias")), norm.eps
 
 
-def _read_projections(modules: dict[str, nn.Module], adapters: bool) -> list[Projection] | str:
-    projections = []
-    for name, module in modules.items():
-        lora = None
-        if adapters and is_lora_layer(module):
-            lora = read_adapter(module)
-            if isinstance(lora, str):
-                return f"{name} {lora}"
-            module = modules[name] = children(module)["base_layer"]
-        if type(module) is nn.Linear:  # plain as a head, but its weight is [out, in]
-            return f"{name} is a torch.nn.Linear"
-        held = parameters(module)
-        projections.append(Projection(held.get("weight"), held.get("bias"), lora))  # type: ignore[arg-type]
-    return obstacle(**modules) or projections
+def read_norms(parent: nn.Module, name: str, other_parent: nn.Module, other_name: str) -> tuple[Norm, Norm, float]:
+    """A block's two, and the epsilon that they share."""
+    (first, eps), (second, other_eps) = read_norm(parent, name), read_norm(other_parent, other_name)
+    if eps != other_eps:
+        raise Obstacle("a block's two norms have different epsilons")
+    return first, second, eps
 
 
-def _heads(attn: nn.Module) -> int:
-    """Under GPT-1's name or GPT-2's. A replaced module may have neither, and is then found not to be plain."""
-    settings = attn.__dict__
-    return settings.get("n_head") or settings.get("num_heads", 1)
+def read_dropout(parent: nn.Module, name: str) -> float:
+    return dropout_p(read_part(parent, name, nn.Dropout))
+
+
+def dropout_p(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0
+
+
+def read_block(block: nn.Module, afn: str) -> BlockArguments | str:
+    found = read_stack([block], lambda each: read_gpt_block(each, afn=afn))
+    return found if isinstance(found, str) else (found.blocks[0], found.config)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt1_kernels.support import check_id_dtype, check_values
+from gpt1_kernels.support import can_read_back, check_id_dtype, check_values
 
 IGNORE = -100
 
@@ -27,6 +27,10 @@ class Inputs(NamedTuple):
         given: Any = self.inputs_embeds if self.input_ids is None else self.input_ids
         return given.device
 
+    def unflatten(self, hidden: Tensor) -> Tensor:
+        """[B, T, D], with the leading axes as they were given."""
+        return hidden if len(self.shape) == 2 else hidden.reshape(*self.shape, hidden.shape[-1])
+
 
 def read_inputs(
     input_ids: Tensor | None,
@@ -43,16 +47,7 @@ def read_inputs(
 
     One row of token types, positions or documents serves the whole batch. With `shared_mask`, so does one of the mask.
     """
-    if input_ids is not None and inputs_embeds is None:
-        shape = _tensor("input_ids", input_ids).shape
-    elif inputs_embeds is not None and input_ids is None:
-        if _tensor("inputs_embeds", inputs_embeds).shape[-1:] != (n_embd,):
-            raise ValueError(f"inputs_embeds has shape {list(inputs_embeds.shape)}; it must be [..., T, {n_embd}]")
-        shape = inputs_embeds.shape[:-1]
-    else:
-        raise ValueError("pass exactly one of input_ids and inputs_embeds")
-    if not shape:
-        raise ValueError("the input has shape []; it must be [..., T]")
+    shape = input_shape(input_ids, inputs_embeds, n_embd)
     rows, length = shape[:-1].numel(), shape[-1]
 
     def flat(name: str, tensor: Tensor | None, shared: bool = False) -> Tensor | None:
@@ -82,6 +77,26 @@ def read_inputs(
     )
 
 
+def input_shape(input_ids: Tensor | None, inputs_embeds: Tensor | None, n_embd: int) -> torch.Size:
+    if input_ids is not None and inputs_embeds is None:
+        shape = _tensor("input_ids", input_ids).shape
+    elif inputs_embeds is not None and input_ids is None:
+        if _tensor("inputs_embeds", inputs_embeds).shape[-1:] != (n_embd,):
+            raise ValueError(f"inputs_embeds has shape {list(inputs_embeds.shape)}; it must be [..., T, {n_embd}]")
+        shape = inputs_embeds.shape[:-1]
+    else:
+        raise ValueError("pass exactly one of input_ids and inputs_embeds")
+    if not shape:
+        raise ValueError("the input has shape []; it must be [..., T]")
+    return shape
+
+
+def check_length(inputs: Inputs, n_positions: int) -> None:
+    """Packed documents restart their positions, so only they, and explicit positions, may run past the table."""
+    if inputs.position_ids is None and inputs.shape[-1] > n_positions:
+        raise ValueError(f"the input has {inputs.shape[-1]} tokens; the model has {n_positions} positions")
+
+
 def _tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
@@ -105,9 +120,13 @@ def find_documents(
     """
     if document_ids is not None or position_ids is None or attention_mask is not None:
         return document_ids
-    if not _tensor("position_ids", position_ids).ndim or position_ids.shape[-1] == 1:
+    if not _tensor("position_ids", position_ids).ndim or position_ids.shape[-1] < 2:
         return None
-    return (position_ids <= position_ids.roll(1, -1)).cumsum(-1)
+    step = position_ids.diff()
+    # No packer makes 0 0 0 0 or 0 0 1 1: its rows rise somewhere, and go back to the start of each document.
+    stalls = ((step == 0) & (position_ids[..., 1:] > position_ids[..., :1])).any(-1)
+    is_packed = (step > 0).any(-1) & ((step < 0).any(-1) | ~stalls)
+    return F.pad((step <= 0) & is_packed[..., None], (1, 0)).cumsum(-1)
 
 
 def positions_in_document(document_ids: Tensor) -> Tensor:
@@ -123,18 +142,58 @@ def check_labels(name: str, labels: Tensor, shape: torch.Size) -> Tensor:
     return labels
 
 
-def without_first_labels(labels: Tensor, document_ids: Tensor | None, ignore: int = IGNORE) -> Tensor:
-    """Nothing predicts a document's first token, least of all the document before it."""
+def without_first_labels(
+    labels: Tensor, document_ids: Tensor | None, count: Tensor | int | None = None, ignore: int = IGNORE
+) -> Tensor:
+    """Nothing predicts a document's first token, least of all the document before it.
+
+    `count` is `num_items_in_batch`. transformers' `Trainer` gives it as a tensor, and would have counted such labels.
+    """
     if document_ids is None:
         return labels
     opens = (document_ids != document_ids.roll(1, -1)).to(labels.device)
-    return labels.masked_fill(opens.reshape(labels.shape) if opens.numel() == labels.numel() else opens, ignore)
+    kept = labels.masked_fill(opens.reshape(labels.shape) if opens.numel() == labels.numel() else opens, ignore)
+    if isinstance(count, Tensor):
+        rule = "with num_items_in_batch, as under Trainer, set the label of each document's first token to -100"
+        check_values("labels", labels[..., 1:], (labels == kept)[..., 1:], rule)
+    return kept
 
 
-def next_token_targets(labels: Tensor, shape: torch.Size, document_ids: Tensor | None = None) -> Tensor:
+def next_token_targets(
+    labels: Tensor | None,
+    shape: torch.Size,
+    *,
+    shift_labels: Tensor | None,
+    document_ids: Tensor | None,
+    count: Tensor | int | None,
+) -> Tensor | None:
     """What each position predicts: the next label, or nothing at the end of a row or a document.
 
     Shifting the labels, not the hidden states, saves a copy of the latter in each direction.
     """
-    labels = without_first_labels(check_labels("labels", labels, shape), document_ids)
+    if shift_labels is not None:
+        return check_labels("shift_labels", shift_labels, shape)
+    if labels is None:
+        return None
+    labels = without_first_labels(check_labels("labels", labels, shape), document_ids, count)
     return F.pad(labels, (0, 1), value=IGNORE)[..., 1:]
+
+
+def rows_to_compute(attention_mask: Tensor | None, targets: Tensor | None) -> tuple[dict[str, Any], int | None]:
+    """For a padded batch with a loss: the backbone's `query_mask` and `max_tokens`, and the loss's `max_labels`.
+
+    A padded position that has a label is computed too. The two counts take one host sync between them.
+    """
+    if targets is None or not isinstance(attention_mask, Tensor):
+        return {}, None
+    labelled = targets != IGNORE
+    if attention_mask.numel() != targets.numel() or not can_read_back(targets):
+        return {"query_mask": labelled}, None
+    wanted = torch.logical_or(labelled, attention_mask.reshape(targets.shape))
+    max_tokens, max_labels = torch.stack([wanted.sum(), labelled.sum()]).tolist()
+    return {"query_mask": labelled, "max_tokens": max_tokens}, max_labels
+
+
+def wanted_outputs(inputs: Inputs, query_mask: Tensor | None) -> Tensor | None:
+    """The blocks' `query_mask`. Those of the real tokens are always computed."""
+    return inputs.key_mask if query_mask is None or inputs.key_mask is None else query_mask.reshape_as(inputs.key_mask)

@@ -1,24 +1,49 @@
-"""Each layer's work by one op where its modules are plain, and otherwise by calling them."""
+"""The embedding, attention and the loss: each by one op where its modules are plain, and otherwise by calling them."""
 
-from typing import Any
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpt1.model.context import Context, op_set
+import gpt1_kernels
+from gpt1.model.fusion import ACTIVATIONS, dropout_p
 from gpt1.model.inputs import IGNORE, Inputs
-from gpt1.model.plain import is_plain, obstacle, tell
-from gpt1_kernels import embedding_with_compute_copy
-from gpt1_kernels.reference import attention_weights, weigh_values
+from gpt1.model.plain import is_plain, obstacle, obstacle_in, tell
+from gpt1_kernels import reference
 from gpt1_kernels.support import check_ids, notice
 
-GELU_FORMS = {"gelu": "tanh", "gelu_exact": "none"}
-_OTHER_ACTIVATIONS = {"relu": F.relu, "silu": F.silu, "swish": F.silu}
+
+class Cache(Protocol):
+    def admit(self, inputs: Inputs) -> Inputs:
+        """Make room for these tokens, and give them their positions."""
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Store the new keys and values, and attend over all so far. Each tensor is [B, T, H, Dh]."""
 
 
-def dropout_p(dropout: nn.Dropout) -> float:
-    return dropout.p if dropout.training else 0.0
+@dataclass
+class Context:
+    """What all the blocks of one forward pass share."""
+
+    fused: bool
+    afn: str
+    key_mask: Tensor | None = None
+    document_ids: Tensor | None = None
+    cache: Cache | None = None
+    attentions: list[Tensor] | None = None  # a list collects each block's attention weights
+
+    def block_options(self) -> dict[str, Any]:
+        """The same, as `transformer_blocks` takes it."""
+        attend = None if self.cache is None else self.cache.attend
+        return {"key_mask": self.key_mask, "document_ids": self.document_ids, "attend": attend}
+
+
+def _ops(fused: bool) -> ModuleType:
+    """The fused ops, or their references, which have the same names and signatures."""
+    return gpt1_kernels if fused else reference
 
 
 def embed(
@@ -26,12 +51,14 @@ def embed(
 ) -> tuple[Tensor, Tensor | None]:
     """The first block's input. With `compute_copy`, perhaps a copy of it in the compute dtype too."""
     cause = obstacle(tokens_embed=tokens, positions_embed=positions, drop=drop)
+    if not cause and (tokens.padding_idx is not None or positions.padding_idx is not None):
+        cause = "a table has a padding row"
     if inputs.input_ids is not None and not cause:
         args = inputs.input_ids, tokens.weight, positions.weight
         options: dict[str, Any] = {"position_ids": inputs.position_ids, "token_type_ids": inputs.token_type_ids}
         if compute_copy:
-            return embedding_with_compute_copy(*args, **options, dropout_p=dropout_p(drop))
-        return op_set(fused).embedding(*args, **options, dropout_p=dropout_p(drop)), None
+            return gpt1_kernels.embedding_with_compute_copy(*args, **options, dropout_p=dropout_p(drop))
+        return _ops(fused).embedding(*args, **options, dropout_p=dropout_p(drop)), None
 
     def look_up(table: nn.Embedding, name: str, ids: Any) -> Tensor:
         check_ids(name, ids, table.weight.shape[0])
@@ -51,28 +78,18 @@ def attend(qkv: Tensor, dropout: nn.Dropout, context: Context, layer: int) -> Te
     """[B, T, 3, H, Dh] -> [B, T, H, Dh]."""
     masks: dict[str, Any] = {"key_mask": context.key_mask, "document_ids": context.document_ids}
     if context.cache is not None:
-        return context.cache.attend(layer, qkv)
+        return context.cache.attend(layer, *qkv.unbind(2))
     if context.attentions is None and is_plain(dropout):
-        return context.ops.causal_attention(qkv, dropout_p=dropout_p(dropout), **masks)
-    weights = dropout(attention_weights(qkv, **masks))
+        return _ops(context.fused).causal_attention(qkv, dropout_p=dropout_p(dropout), **masks)
+    weights = dropout(reference.attention_weights(qkv, **masks))
     if context.attentions is not None:
         context.attentions.append(weights)
-    return weigh_values(weights, qkv)
+    return reference.weigh_values(weights, qkv)
 
 
-def activate(x: Tensor, context: Context) -> Tensor:
-    if context.afn in GELU_FORMS:
-        return context.ops.bias_gelu(x, None, approximate=GELU_FORMS[context.afn])
-    return _OTHER_ACTIVATIONS[context.afn](x)
-
-
-def add_and_norm(x: Tensor, branch: Tensor, dropout: nn.Dropout, norm: nn.LayerNorm, context: Context) -> Tensor:
-    """norm(x + dropout(branch))."""
-    if not is_plain(dropout, norm):
-        return norm(x + dropout(branch))
-    return context.ops.residual_layer_norm(
-        branch, x, norm.weight, norm.bias, dropout_p=dropout_p(dropout), eps=norm.eps
-    )
+def activate(x: Tensor, afn: str) -> Tensor:
+    activation, approximate = ACTIVATIONS[afn]
+    return F.gelu(x, approximate=approximate) if activation == "gelu" else getattr(F, activation)(x)
 
 
 def language_model_loss(
@@ -88,13 +105,11 @@ def language_model_loss(
     """The cross-entropy of `head(hidden)`, [..., D], with `targets`, [...], which are already shifted."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     weights = None if weights is None else weights.flatten()
-    cause = obstacle(lm_head=head)
-    if not cause and type(head) is nn.Linear:
-        return op_set(fused).linear_cross_entropy(
-            hidden, head.weight, targets, reduction=reduction, row_weights=weights, max_labels=max_labels
-        )
+    if not (cause := obstacle() or obstacle_in("lm_head", head, nn.Linear)):
+        options = {"reduction": reduction, "row_weights": weights, "max_labels": max_labels}
+        return _ops(fused).linear_cross_entropy(hidden, head.weight, targets, bias=head.bias, **options)
     if fused:
-        notice(f"the loss builds all the logits: {cause or 'lm_head is no torch.nn.Linear'}")
+        notice(f"the loss builds all the logits: {cause}")
     return loss_from_logits(head(hidden), targets, reduction, weights)
 
 

@@ -1,9 +1,9 @@
 """GPT-1, top to bottom: embeddings, post-norm blocks and a tied head, under the attribute names of transformers' own.
 
-`fused` selects the set of ops. Where nothing is attached to its modules, a block runs as one op: see `fusion.py`.
+With `fused`, `transformer_blocks` stands for the blocks, unless something is attached to one of their modules.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gpt1.model import fusion, layers
+from gpt1.model import layers
+from gpt1.model.adapters import guard_recomputation
 from gpt1.model.config import Config
-from gpt1.model.context import Cache, Context
-from gpt1.model.inputs import Inputs, check_labels, find_documents, next_token_targets, read_inputs
+from gpt1.model.fusion import Stack, in_out_type, read_gpt_block, read_stack
+from gpt1.model.inputs import (
+    check_length,
+    find_documents,
+    input_shape,
+    next_token_targets,
+    read_inputs,
+    rows_to_compute,
+    wanted_outputs,
+)
+from gpt1.model.layers import Cache, Context
 from gpt1.model.outputs import BackboneOutput, Output
-from gpt1.model.plain import has_weight_and_bias, is_plain, plain_type
-from gpt1_kernels.support import TiedModule
+from gpt1.model.plain import is_plain, plain_type
+from gpt1_kernels.support import TiedModule, notice
 
 
 class Projection(nn.Module):
@@ -26,7 +36,7 @@ class Projection(nn.Module):
     std = Config.initializer_range
 
     def __init__(self, inputs: int, outputs: int, std: float) -> None:
-        nn.Module.__init__(self)  # by name: for PEFT's sake, `habits.py` may give this class another parent
+        super().__init__()
         self.std = std
         self.weight = nn.Parameter(torch.empty(inputs, outputs))
         self.bias = nn.Parameter(torch.empty(outputs))
@@ -44,7 +54,7 @@ class Projection(nn.Module):
         return f"in_features={self.weight.shape[0]}, out_features={self.weight.shape[1]}, bias={self.bias is not None}"
 
 
-plain_type(Projection, only_if=has_weight_and_bias)
+in_out_type(Projection)
 
 
 @plain_type
@@ -59,7 +69,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context, layer: int) -> Tensor:
         qkv = self.c_attn(x).unflatten(-1, (3, self.n_head, -1))
-        return self.c_proj(layers.attend(qkv, self.attn_dropout, context, layer).flatten(-2))
+        return self.resid_dropout(self.c_proj(layers.attend(qkv, self.attn_dropout, context, layer).flatten(-2)))
 
 
 @plain_type
@@ -71,7 +81,7 @@ class MLP(nn.Module):
         self.dropout = nn.Dropout(config.resid_pdrop)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.c_proj(layers.activate(self.c_fc(x), context))
+        return self.dropout(self.c_proj(layers.activate(self.c_fc(x), context.afn)))
 
 
 @plain_type
@@ -84,16 +94,18 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
 
     def forward(self, x: Tensor, context: Context, layer: int) -> Tensor:
-        if (out := fusion.run_fused([self], x, context)) is not None:
-            return out
-        x = layers.add_and_norm(
-            x, self.attn(x, context=context, layer=layer), self.attn.resid_dropout, self.ln_1, context
-        )
-        return layers.add_and_norm(x, self.mlp(x, context=context), self.mlp.dropout, self.ln_2, context)
+        if context.fused and context.cache is None and context.attentions is None:  # as under `fully_shard`
+            alone = read_stack([self], partial(read_gpt_block, afn=context.afn), are_called=True)
+            if isinstance(alone, Stack):
+                return alone.run(x, **context.block_options())
+        x = self.ln_1(x + self.attn(x, context=context, layer=layer))
+        return self.ln_2(x + self.mlp(x, context=context))
 
 
 @plain_type
 class Backbone(nn.Module):
+    """The embeddings and the blocks: `gpt1.GPT`'s `transformer`."""
+
     def __init__(self, config: Config, fused: bool) -> None:
         super().__init__()
         self.config = config
@@ -116,67 +128,64 @@ class Backbone(nn.Module):
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         cache: Cache | None = None,
+        query_mask: Tensor | None = None,
+        max_tokens: int | None = None,
         for_matmul: bool = False,
         return_dict: bool | None = None,
     ) -> Any:
-        """Inputs are [..., T]. A run of equal `document_ids` is one packed document, with positions of its own.
+        """The hidden states, as a `BackboneOutput`. Most arguments are those of `LanguageModel.forward`.
 
-        `for_matmul` says that only a matmul will read the result, which may then come in the compute dtype.
+        Args:
+            query_mask: True at padded positions whose outputs are wanted all the same. The others are not computed.
+            max_tokens: An upper bound on the positions that are real or in `query_mask`, which spares a host sync.
+            for_matmul: Only a matmul will read the result, so it may come in autocast's dtype, which spares a cast.
         """
+        config = self.config
         if cache is None:
             document_ids = find_documents(document_ids, position_ids, attention_mask)
         inputs = read_inputs(
-            input_ids,
-            inputs_embeds,
-            attention_mask,
-            token_type_ids,
-            position_ids,
-            document_ids,
-            n_embd=self.config.n_embd,
+            *(input_ids, inputs_embeds, attention_mask, token_type_ids, position_ids, document_ids),
+            n_embd=config.n_embd,
         )
         if cache is not None:
             if output_attentions:
                 raise ValueError("output_attentions cannot be combined with a cache")
             inputs = cache.admit(inputs)
-        output = run_backbone(
-            self, inputs, self.fused, output_hidden_states, output_attentions, cache, out_in_compute_dtype=for_matmul
-        )
+        check_length(inputs, config.n_positions)
+        states: list[Tensor] | None = [] if output_hidden_states else None
+        attentions: list[Tensor] | None = [] if output_attentions else None
+        context = Context(self.fused, config.afn, inputs.key_mask, inputs.document_ids, cache, attentions)
+        recompute = self.gradient_checkpointing and self.training and cache is None and not output_attentions
+
+        stack = None
+        if self.fused and not output_attentions:
+            stack = read_stack(self.h, partial(read_gpt_block, afn=config.afn))
+        tables, is_one_op = (self.tokens_embed, self.positions_embed), isinstance(stack, Stack)
+        x, compute_copy = layers.embed(*tables, self.drop, inputs, fused=self.fused, compute_copy=is_one_op)
+        if isinstance(stack, Stack):
+            x = stack.run(
+                x,
+                **context.block_options(),
+                query_mask=wanted_outputs(inputs, query_mask) if cache is None else None,
+                max_tokens=max_tokens,
+                recompute=recompute,
+                hidden_states=states,
+                compute_copy=compute_copy,
+                out_in_compute_dtype=for_matmul and states is None,
+            )
+        else:
+            if stack is not None:
+                notice(f"the blocks are called as modules: {stack}")
+            for layer, block in enumerate(self.h):
+                if states is not None:
+                    states.append(x)
+                x = checkpoint(block, x, context, layer, use_reentrant=False) if recompute else block(x, context, layer)
+        if recompute:
+            guard_recomputation(self, [x, *(states or ())])
+
+        x = inputs.unflatten(x)
+        output = BackboneOutput(x, (*states, x) if states else None, tuple(attentions) if attentions else None)
         return output.to_tuple() if return_dict is False else output
-
-
-def run_backbone(
-    backbone: Any,
-    inputs: Inputs,
-    fused: bool,
-    output_hidden_states: bool,
-    output_attentions: bool,
-    cache: Cache | None = None,
-    call: Callable[[Any, Tensor, Context, int], Tensor] = lambda block, *args: block(*args),
-    out_in_compute_dtype: bool = False,
-) -> BackboneOutput:
-    """The forward pass of a `Backbone`, or of transformers' one, whose blocks need a `call` of their own."""
-    config, blocks, states = backbone.config, list(backbone.h), []
-    # Packed documents restart their positions, so only they, and explicit positions, may run past the table.
-    if inputs.position_ids is None and inputs.shape[-1] > config.n_positions:
-        raise ValueError(f"the input has {inputs.shape[-1]} tokens; the model has {config.n_positions} positions")
-    attentions: list[Tensor] | None = [] if output_attentions else None
-    context = Context(fused, config.afn, inputs.key_mask, inputs.document_ids, cache, attentions)
-    recompute = backbone.gradient_checkpointing and backbone.training and cache is None and not output_attentions
-    together = not output_hidden_states and fusion.may_run_together(blocks, context, inputs.device)
-
-    tables = backbone.tokens_embed, backbone.positions_embed
-    x, compute_copy = layers.embed(*tables, backbone.drop, inputs, fused=fused, compute_copy=together)
-    options = {"recompute": recompute, "compute_copy": compute_copy, "out_in_compute_dtype": out_in_compute_dtype}
-    if together and (out := fusion.run_fused(blocks, x, context, **options)) is not None:
-        x = out
-    else:
-        for layer, block in enumerate(blocks):
-            states += [x] if output_hidden_states else []
-            args = block, x, context, layer
-            x = checkpoint(call, *args, use_reentrant=False) if recompute else call(*args)
-    if len(inputs.shape) != 2:
-        x = x.reshape(*inputs.shape, x.shape[-1])
-    return BackboneOutput(x, (*states, x) if states else None, tuple(attentions) if attentions else None)
 
 
 def _table(rows: int, config: Config) -> nn.Embedding:
@@ -185,7 +194,12 @@ def _table(rows: int, config: Config) -> nn.Embedding:
 
 
 class LanguageModel(TiedModule):
-    """The backbone and its head, with the state dict of transformers' `OpenAIGPTLMHeadModel`. `gpt1.GPT` extends it."""
+    """The backbone and its head, with the state dict of transformers' `OpenAIGPTLMHeadModel`. `gpt1.GPT` extends it.
+
+    Args:
+        config: The sizes and settings. By default, the paper's.
+        fused: False runs the model's modules on the plain PyTorch references.
+    """
 
     def __init__(self, config: Config | None = None, *, fused: bool = True) -> None:
         super().__init__()
@@ -221,28 +235,39 @@ class LanguageModel(TiedModule):
         max_labels: int | None = None,
         cache: Cache | None = None,
     ) -> Output:
-        """Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum ÷ `num_items_in_batch`.
+        """The loss and the logits of `input_ids`, [..., T], or of `inputs_embeds`, [..., T, D].
 
-        `shift_labels` are labels that are shifted already: each is what its own position predicts.
-        `max_labels` promises that at most so many labels count, which lets the head skip the other rows.
-        Logits are built unless the model is training and has labels; `return_logits` decides otherwise.
-        `logits_to_keep` limits them to that many last positions, or to a tensor of positions; the loss covers all.
+        Args:
+            attention_mask: 1 at real tokens and 0 at padding, anywhere in a row. Padding is not computed.
+            token_type_ids: Rows of the token table to add, so zeros differ from None.
+            position_ids: By default 0 to T − 1, whatever the mask. With no mask, restarts mark packed documents.
+            labels: Shifted here; -100 is ignored. The loss is their mean, or 0 if there are none.
+            document_ids: A run of equal ids is a document, with positions, attention and a loss of its own.
+            output_hidden_states: Return the embeddings' output and each block's.
+            output_attentions: Return each block's [B, H, T, T] weights, by unfused attention.
+            return_logits: By default logits are built unless the model is in training mode and has labels.
+            logits_to_keep: Logits for only so many last positions, or for a tensor of positions. The loss covers all.
+            num_items_in_batch: Divides the summed loss in place of the count of labels, for gradient accumulation.
+            shift_labels: In place of `labels`, if a loader has shifted them: each is what its own position predicts.
+            max_labels: An upper bound on the labels that are not -100. The loss then skips unlabelled positions,
+                which saves time when prompts are masked. A batch with more is an error.
+            cache: A `gpt1.generate.KVCache` to continue.
         """
         if cache is None:
             document_ids = find_documents(document_ids, position_ids, attention_mask)
+        shape, count = input_shape(input_ids, inputs_embeds, self.config.n_embd), num_items_in_batch
+        targets = next_token_targets(labels, shape, shift_labels=shift_labels, document_ids=document_ids, count=count)
+        options, counted_labels = rows_to_compute(attention_mask if self.fused else None, targets)
+        if is_plain(self.transformer, self.lm_head):
+            options["for_matmul"] = True
         hidden, states, attentions = self.transformer(
             *(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds),
             document_ids=document_ids,
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,
             cache=cache,
-            **({"for_matmul": True} if is_plain(self.transformer, self.lm_head) else {}),
+            **options,
         )
-        targets = None
-        if shift_labels is not None:
-            targets = check_labels("shift_labels", shift_labels, hidden.shape[:-1])
-        elif labels is not None:
-            targets = next_token_targets(labels, hidden.shape[:-1], document_ids)
         if return_logits is None:
             return_logits = targets is None or not self.training
         loss = logits = None
@@ -250,15 +275,13 @@ class LanguageModel(TiedModule):
             kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)
             logits = self.lm_head(hidden[..., kept, :])
         if targets is not None:
-            reduction = "mean" if num_items_in_batch is None else "sum"
+            reduction = "mean" if count is None else "sum"
             if logits is None or isinstance(logits_to_keep, Tensor) or logits_to_keep:
-                loss = layers.language_model_loss(
-                    hidden, self.lm_head, targets, fused=self.fused, reduction=reduction, max_labels=max_labels
-                )
+                most = counted_labels if max_labels is None else max_labels
+                loss = layers.language_model_loss(hidden, self.lm_head, targets, self.fused, reduction, max_labels=most)
             else:
                 loss = layers.loss_from_logits(logits, targets, reduction)
-            if num_items_in_batch is not None:
-                loss = loss / num_items_in_batch
+            loss = loss if count is None else loss / count
         return Output(loss, logits, states, attentions)
 
     def is_tied(self) -> bool:

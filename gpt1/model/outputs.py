@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gpt1.pickles import moved_from
+
 
 class _ByName:
     """As a mapping, an output holds the fields that were built. As a tuple, it holds them all."""
@@ -49,26 +51,15 @@ class _Fields(NamedTuple):
 
 
 class BackboneOutput(_ByName, _BackboneFields):
+    """`(last_hidden_state, hidden_states, attentions)`, with None for what was not built."""
+
     __slots__ = ()
 
 
 class Output(_ByName, _Fields):
-    __slots__ = ()
-
-
-class TrainerOutput(Output):
-    """transformers' `Trainer` gathers predictions from a tuple in two ways, and can gather no None.
-
-    With labels it takes `output[1:]`. Without, it builds the output's type again from a generator.
-    """
+    """`(loss, logits, hidden_states, attentions)`, with None for what was not built."""
 
     __slots__ = ()
 
-    def __new__(cls, *fields: Any, **named: Any) -> Any:
-        if len(fields) == 1 and not named:
-            return tuple(value for value in fields[0] if value is not None)
-        return super().__new__(cls, *fields, **named)
 
-    def __getitem__(self, key: Any) -> Any:
-        found = super().__getitem__(key)
-        return tuple(value for value in found if value is not None) if key == slice(1, None) else found
+__getattr__ = moved_from(__name__)

@@ -1,7 +1,6 @@
 """What a model built on the ops needs around them: argument checks, notices, and facts that PyTorch keeps private."""
 
 from gpt1_kernels.block.packing import can_read_back, static_shapes
-from gpt1_kernels.legacy import redirect
 from gpt1_kernels.runtime.backend import compute_dtype, interpreting, notice
 from gpt1_kernels.runtime.checks import check_choice, check_id_dtype, check_ids, check_values
 from gpt1_kernels.runtime.private import (
@@ -34,7 +33,6 @@ __all__ = [
     "interpreting",
     "notice",
     "parameters",
-    "redirect",
     "static_shapes",
     "stop_timing",
     "tree_flatten",

@@ -21,7 +21,7 @@ def notices(monkeypatch, caplog):
 
 @pytest.fixture
 def stacks(monkeypatch):
-    """How many blocks each call of the fused block has run."""
+    """How many blocks each call of `transformer_blocks` has run."""
     sizes, run = [], fusion.transformer_blocks
     monkeypatch.setattr(fusion, "transformer_blocks", lambda *a, **k: sizes.append(len(a[1])) or run(*a, **k))
     return sizes

@@ -54,7 +54,7 @@ def fused_copy(stock):
 
 
 def tokens(*shape, device=None):
-    return torch.randint(PAD + 1, VOCAB, shape, device=device)
+    return torch.randint(PAD + 1, VOCAB, shape).to(device)  # the same draw on every device
 
 
 def padded_batch(device=None):

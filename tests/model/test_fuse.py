@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import gpt1
-import gpt1_kernels
 from tests.model.support import (
     CLASSES,
     VOCAB,
@@ -42,16 +41,17 @@ def test_changes_that_one_instance_and_keeps_its_parameters(name):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_runs_on_the_fused_ops(name, monkeypatch):
-    calls, attention = [], gpt1_kernels.causal_attention
-    monkeypatch.setattr(gpt1_kernels, "causal_attention", lambda *a, **k: calls.append(1) or attention(*a, **k))
+def test_runs_on_the_fused_ops(name, stacks):
     gpt1.fuse(nn.Sequential(tiny_stock(name)))(tokens(2, 5))
-    assert len(calls) == 2
+    assert stacks == [2]
 
 
 @pytest.mark.parametrize("model", [nn.Linear(2, 2), "openai-gpt"])
 def test_refuses_other_models(model):
-    with pytest.raises(TypeError, match=f"OpenAIGPTModel.*; {type(model).__name__} holds none"):
+    with pytest.raises(
+        TypeError,
+        match=f"OpenAIGPTModel.*GPT2Model.*XLMRobertaModel.*DistilBertModel.*; {type(model).__name__} holds none",
+    ):
         gpt1.fuse(model)
 
 
@@ -126,12 +126,32 @@ def test_hooks_see_and_change_what_they_did(part, backend, device):
     assert_agrees(lambda model: {"logits": model(ids).logits}, models[1], stock)
 
 
-def test_a_replaced_part_is_kept_and_reported():
+def test_a_replaced_part_is_kept_and_reported_once(notices):
     stock = tiny_stock()
     stock.transformer.h[1].mlp.act = nn.Tanh()
-    with pytest.warns(UserWarning, match="transformers' own code"):
-        model = fused_copy(stock)
-    assert_agrees(loss_and_gradients(padded_batch()), model, stock)
+    assert_agrees(loss_and_gradients(padded_batch()), fused_copy(stock), stock)
+    assert [notice for notice in notices() if "own code" in notice] == [
+        "gpt1: the blocks run on transformers' own code: act is a torch.nn.modules.activation.Tanh"
+    ]
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda attn: attn.bias.fill_(1), lambda attn: setattr(attn, "scale", False)], ids=["mask", "scale"]
+)
+def test_a_setting_of_the_attention_module_is_honoured(edit):
+    stock = tiny_stock()
+    edit(stock.transformer.h[1].attn)
+    assert_agrees(loss_and_gradients(padded_batch()), fused_copy(stock), stock)
+
+
+def test_a_causal_mask_that_is_changed_later_needs_fuse_again():
+    stock, ids = tiny_stock(), tokens(2, 5)
+    model = fused_copy(stock)
+    for each in (stock, model):
+        each.transformer.h[1].attn.bias.fill_(1)
+    with pytest.raises(ValueError, match=r"call gpt1\.fuse again"):
+        model(ids)
+    assert_close(gpt1.fuse(model)(ids).logits, stock(ids).logits)
 
 
 def test_resize_token_embeddings():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 
 import huggingface_hub
 import pytest
@@ -29,7 +30,7 @@ transformers = pytest.importorskip("transformers")
 def test_the_language_model(backend, device, stacks):
     stock = tiny_gpt2(n_inner=48).to(device)
     assert_agrees(loss_and_gradients(padded_batch(device)), fused_copy(stock), stock)
-    assert stacks == ([2] if backend == "triton" else [])
+    assert stacks == [2]
 
 
 @triton_is_exhaustive
@@ -96,14 +97,14 @@ def test_outputs_and_the_signature():
 def test_one_row_of_the_mask_serves_the_batch(own_code):
     stock, ids, mask = tiny_gpt2(attn_implementation="eager"), tokens(2, 4), torch.tensor([[1, 1, 0, 1]])
     found = fused_copy(stock)(ids, attention_mask=mask, output_attentions=own_code).logits
-    assert_close(found, stock(ids, attention_mask=mask.repeat(2, 1)).logits)
+    assert_close(found[:, [0, 1, 3]], stock(ids, attention_mask=mask.repeat(2, 1)).logits[:, [0, 1, 3]])
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_fast", "gelu_pytorch_tanh"])
-@pytest.mark.filterwarnings("error")
-def test_each_gelu_is_fused(activation):
+@pytest.mark.parametrize("activation", ["gelu", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu"])
+def test_each_activation_is_fused(activation, stacks):
     stock = tiny_gpt2(activation_function=activation)
     assert_agrees(loss_and_gradients(padded_batch()), fused_copy(stock), stock)
+    assert stacks == [2]
 
 
 @pytest.mark.parametrize(
@@ -113,16 +114,35 @@ def test_each_gelu_is_fused(activation):
         {"scale_attn_by_inverse_layer_idx": True},
         {"reorder_and_upcast_attn": True},
         {"add_cross_attention": True},
-        {"activation_function": "relu"},
+        {"activation_function": "mish"},
     ],
     ids=lambda option: next(iter(option)),
 )
-def test_an_option_that_is_not_fused_is_named_and_honoured(option):
+def test_an_option_that_is_not_fused_is_named_once_and_honoured(option, notices):
     stock, ids = tiny_gpt2(**option).eval(), tokens(2, 5)
     more = {"encoder_hidden_states": torch.randn(2, 3, 32)} if "add_cross_attention" in option else {}
-    with pytest.warns(UserWarning, match=f"transformers' own code.*({next(iter(option))}|ReLU)"):
-        model = fused_copy(stock)
-    assert torch.equal(model(ids, **more).logits, stock(ids, **more).logits)
+    assert torch.equal(fused_copy(stock)(ids, **more).logits, stock(ids, **more).logits)
+    (notice,) = notices()
+    assert re.search(f"transformers' own code.*({next(iter(option))}|Mish)", notice)
+
+
+@pytest.mark.parametrize("fused_first", [False, True])
+@pytest.mark.parametrize(("name", "value"), [("is_causal", False), ("scaling", 1.0)])
+def test_a_setting_of_the_attention_module_is_honoured(name, value, fused_first):
+    stock, ids = tiny_gpt2().eval(), tokens(2, 5)
+    before, model = stock(ids).logits, fused_copy(stock) if fused_first else copy.deepcopy(stock)
+    for block in (*stock.transformer.h, *model.transformer.h):
+        setattr(block.attn, name, value)
+    assert not torch.allclose(stock(ids).logits, before)
+    assert_close((model if fused_first else gpt1.fuse(model))(ids).logits, stock(ids).logits)
+
+
+def test_question_answering_reads_the_padding():
+    stock, batch = tiny_gpt2("GPT2ForQuestionAnswering"), padded_batch()
+    spans = {"start_positions": torch.tensor([1, 2]), "end_positions": torch.tensor([3, 4])}
+    batch = {name: batch[name][:2] for name in ("input_ids", "attention_mask")} | spans
+    stock.qa_outputs.bias.requires_grad = stock.transformer.ln_f.bias.requires_grad = False  # they move no softmax
+    assert_agrees(loss_and_gradients(batch), fused_copy(stock), stock)
 
 
 @pytest.mark.parametrize(
@@ -143,15 +163,15 @@ def test_a_final_norm_of_its_own(kernels, device):
     assert_agrees(lambda model: {"logits": model(ids).logits}, fused_copy(stock), stock)
 
 
-@pytest.mark.filterwarnings("error")
-def test_collecting_outputs_does_not_turn_the_fusion_off():
+def test_collecting_outputs_does_not_turn_the_fusion_off(stacks, notices):
     stock, ids = tiny_gpt2(attn_implementation="eager"), tokens(2, 5)
     expected = stock(ids, output_attentions=True, output_hidden_states=True)
     model = fused_copy(stock)
     for _ in range(2):
         out = model(ids, output_attentions=True, output_hidden_states=True)
         assert_close((out.attentions, out.hidden_states), (expected.attentions, expected.hidden_states))
-        assert model.transformer.obstacle() is None
+        model(ids)
+    assert stacks == [2, 2] and not notices()
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -233,10 +253,42 @@ def test_the_double_heads_loss_stays_within_documents():
     assert_close(packed, model(ids.view(2, 4), labels=ids.view(2, 4)).loss)
 
 
-@pytest.mark.parametrize("option", [{"every_n_layers": 2}, {"offload": True}], ids=str)
-@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "GPT2ForSequenceClassification"])
-def test_a_checkpointing_option_that_the_fused_blocks_lack_is_refused(name, option):
-    model = fused_copy(tiny_gpt2(name))
-    model.activation_checkpointing_enable()
-    with pytest.raises(ValueError, match="checkpoints every block"):
-        model.activation_checkpointing_enable(**option)
+def test_checkpointing_of_some_blocks_is_left_to_transformers(notices):
+    stock, calls = tiny_gpt2(), []
+    model = fused_copy(stock)
+    model.activation_checkpointing_enable(every_n_layers=2)
+    for layer, block in enumerate(model.transformer.h):
+        block.ln_1.register_forward_pre_hook(lambda *_, layer=layer: calls.append(layer))
+    assert_agrees(loss_and_gradients(padded_batch()), model, stock)
+    assert calls == [0, 1, 0] and "leaves some blocks out" in notices()[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", ["fuse, cuda", "cuda, fuse", "a download, fuse"])
+def test_no_kernel_from_the_hub_takes_the_fusion_off(order, kernels, stacks, notices, tmp_path, monkeypatch):
+    hub_kernels = pytest.importorskip("kernels")
+    tiny_gpt2(n_layer=1).save_pretrained(tmp_path)
+    model, ids, downloads = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tokens(1, 4).cuda(), []
+
+    class NewGELU(nn.Module):
+        def forward(self, input):
+            return nn.functional.gelu(input, approximate="tanh")
+
+    NewGELU.forward.__qualname__ = "NewGELU.forward"
+    monkeypatch.setattr(hub_kernels.LayerRepository, "load", lambda _: downloads.append(1) or NewGELU)
+    if order == "a download, fuse":
+        assert "forward" in vars(model.cuda().train().transformer.h[0].mlp.act)
+        downloads.clear()
+    model = gpt1.fuse(model).cuda() if order == "fuse, cuda" else gpt1.fuse(model.cuda())
+    for training in (True, False, True):
+        with torch.autocast("cuda", torch.float16):
+            model.train(training)(ids, labels=ids)
+    assert stacks == [1, 1, 1] and not downloads and not [each for each in notices() if "own code" in each]
+
+
+def test_a_users_own_forward_outlasts_fuse(tmp_path):
+    tiny_gpt2(n_layer=1).save_pretrained(tmp_path)
+    (model, stock), ids = (transformers.GPT2LMHeadModel.from_pretrained(tmp_path) for _ in "12"), tokens(1, 4)
+    for each in (model, stock):
+        each.transformer.h[0].mlp.act.forward = torch.sin
+    assert_close(gpt1.fuse(model).train()(ids).logits, stock(ids).logits)

@@ -1,6 +1,7 @@
 """PEFT's adapters give PEFT's own result, inside the fused block where they are ordinary ones."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def test_all_four_projections(kind, backend, device, stacks, notices):
     stock = build(n_layer=1).to(device)
     batch = {name: value[1:] for name, value in padded_batch(device).items()}
     assert_agrees(loss_and_gradients(batch), adapt(ours(stock)), adapt(stock))
-    assert stacks == ([1] if backend == "triton" else []) and not notices()
+    assert stacks == [1] and not notices()
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
@@ -127,9 +128,8 @@ def test_other_states_give_pefts_result(state, kernels, device, stacks, notices)
 def test_the_adapters_dropout_follows_the_mode():
     model = adapt(tiny_gpt(), lora_dropout=0.25)
     for training, rate in ((True, 0.25), (False, 0.0)):
-        params, _ = fusion.read_block(model.train(training).transformer.h[0], "gelu", adapters=True)
+        params, _ = fusion.read_gpt_block(model.train(training).transformer.h[0], afn="gelu")
         assert {each.lora[2:] for each in (params.qkv, params.attn_proj, params.fc, params.mlp_proj)} == {(1.5, rate)}
-    assert "c_attn is a peft" in fusion.read_block(model.transformer.h[0], "gelu")
 
 
 def test_gpt_merges_saves_loads_and_generates(tmp_path):
@@ -163,7 +163,66 @@ def test_compiles_as_one_graph(kind, kernels, device):
     assert_agrees(lambda each: loss_and_gradients(batch)(each.get_base_model()), model, adapt(stock))
 
 
-def test_generate_refuses_to_leave_out_a_tuned_prompt():
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    with pytest.raises(ValueError, match="to_transformers"):
-        peft.get_peft_model(gpt_like(tiny_stock()), config).generate(input_ids=tokens(1, 3))
+@pytest.mark.parametrize("hooked_part", [None, "h.0.ln_1"], ids=["as one op", "as modules"])
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.parametrize("kind", MODELS)
+def test_checkpointing_names_an_adapter_that_changed_before_backward(kind, hooked_part):
+    build, ours = MODELS[kind]
+    model, ids = ours(build()), tokens(2, 5)
+    model.gradient_checkpointing_enable()
+    if hooked_part:
+        model.transformer.get_submodule(hooked_part).register_forward_hook(lambda *_: None)
+    model = adapt(model)
+    model.add_adapter("second", lora())
+    loss = model(input_ids=ids, labels=ids).loss
+    with model.disable_adapter():  # as for a reference model's scores: it is back before backward
+        model(input_ids=ids)
+    loss.backward()
+    loss = model(input_ids=ids, labels=ids).loss
+    model.set_adapter("second")
+    with pytest.raises(RuntimeError, match=r"forward with adapter \['default'\].* again with adapter \['second'\]"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.parametrize("kind", MODELS)
+def test_checkpointing_with_activated_lora_is_right_or_names_the_adapter(kind):
+    build, ours = MODELS[kind]
+    stock, ids = build(), torch.tensor([[5, 6, 7, 8, 9]])
+    model = ours(stock)
+    model.gradient_checkpointing_enable()
+    model, stock = (adapt(each, alora_invocation_tokens=[7]) for each in (model, stock))
+    measure = loss_and_gradients({"input_ids": ids, "labels": ids})
+    if kind == "GPT-2":  # PEFT keeps its hooks on for transformers' own checkpointed layers
+        assert_agrees(measure, model, stock)
+    else:
+        with pytest.raises(RuntimeError, match=r"adapter \['default'\].*activated LoRA"):
+            measure(model)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"trainable_token_indices": [3, 4]}, {"modules_to_save": ["tokens_embed"], "ensure_weight_tying": True}],
+    ids=["trainable tokens", "tying"],
+)
+def test_peft_sees_that_the_head_is_tied(settings):
+    stock, ids = tiny_stock(), torch.tensor([[3, 4, 5, 6]])
+    model, stock = adapt(gpt_like(stock), **settings), adapt(stock, **settings)
+    assert_agrees(loss_and_gradients({"input_ids": ids, "labels": ids}), model, stock)
+    before = model(ids).logits
+    assert_close(model.merge_and_unload()(ids).logits, before)
+
+
+def test_peft_changes_no_class_and_no_pickle():
+    model = tiny_gpt()
+    merged = adapt(model).merge_and_unload()
+    assert gpt1.model.Projection.__bases__ == (nn.Module,)
+    assert b"gpt1.hf.convert" not in (stored := pickle.dumps(merged)) and b"transformers." not in stored
+
+
+def test_an_adapter_of_a_converted_model_finds_its_base(tmp_path):
+    tiny_gpt().save_pretrained(tmp_path / "base")
+    base, ids = gpt1.GPT.from_pretrained(tmp_path / "base").to_transformers(), tokens(2, 5)
+    model = peft.get_peft_model(base, lora(init_lora_weights=False)).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    assert_close(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")(ids).logits, model(ids).logits)

@@ -5,7 +5,17 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.model.support import CLASSES, assert_agrees, fused_copy, gpt_like, gradients, tiny_gpt2, tiny_stock, tokens
+from tests.model.support import (
+    CLASSES,
+    assert_agrees,
+    fused_copy,
+    gpt_like,
+    gradients,
+    loss_and_gradients,
+    tiny_gpt2,
+    tiny_stock,
+    tokens,
+)
 
 transformers = pytest.importorskip("transformers")
 
@@ -79,21 +89,18 @@ def test_attention_weights_stay_within_documents(pair):
     assert not weights[..., 3:, :3].any() and weights[..., 3:, 3].all()
 
 
-@pytest.mark.filterwarnings("ignore:.*transformers' own code")
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_gpt2s_own_code_keeps_documents_apart_too(attention):
-    stock = tiny_gpt2(activation_function="relu", attn_implementation=attention)
+    stock = tiny_gpt2(activation_function="mish", attn_implementation=attention)
     assert_equals_padded(fused_copy(stock), stock, *batches(LENGTHS))
 
 
-@pytest.mark.filterwarnings("ignore:.*transformers' own code")
 def test_gpt1s_own_blocks_keep_documents_apart_too():
     stock = tiny_stock()
     stock.transformer.h[1].mlp.act = nn.Tanh()
     model = fused_copy(stock)
     assert_equals_padded(model, stock, *batches(LENGTHS[:5]))
-    with pytest.raises(ValueError, match=r"30 tokens.* take 24.* the activation is a Tanh"):
-        model(**batches(LENGTHS)[0])
+    assert_equals_padded(model, stock, *batches(LENGTHS))
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -103,3 +110,13 @@ def test_each_class_takes_document_ids_with_a_mask(name):
     mask, documents = torch.ones_like(ids), torch.tensor([[4, 4, 4, 2, 2, 2, 2]])
     found, expected = fused_copy(stock)(ids, mask, document_ids=documents)[0], stock(ids[:, 3:])[0]
     assert_close(found[:, 3:] if found.ndim == 3 else found, expected)
+
+
+@pytest.mark.parametrize("positions", [[0, 0, 0, 0, 0, 0], [4, 4, 4, 4, 4, 4], [0, 0, 1, 1, 2, 2], [5, 4, 3, 2, 1, 0]])
+def test_positions_that_no_packer_makes_are_one_document(positions, pair):
+    ids, positions = tokens(2, 6), torch.tensor([positions] * 2)
+    assert_agrees(loss_and_gradients({"input_ids": ids, "labels": ids, "position_ids": positions}), *pair)
+
+
+def test_documents_of_one_token_may_open_a_row(pair):
+    assert_equals_padded(*pair, *batches([1, 1, 4]))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 
 import pytest
 import torch
@@ -65,11 +66,45 @@ def test_gpt_saves_and_resumes(rows, tmp_path):
     assert resumed.is_tied() and len(resumed(rows[0]["input_ids"])) == 4
     assert trainer.evaluate(rows)["eval_loss"] > 0
 
-    with pytest.raises(ValueError, match="pass n_head="):
+    with pytest.raises(ValueError, match=r"no config\.json.* n_head=.* afn="):
         gpt1.GPT.from_pretrained(tmp_path / "checkpoint-4")
-    with pytest.warns(UserWarning, match="no config.json"):
-        loaded = gpt1.GPT.from_pretrained(tmp_path / "checkpoint-4", n_head=2)
+    loaded = gpt1.GPT.from_pretrained(tmp_path / "checkpoint-4", n_head=2, afn="gelu", layer_norm_epsilon=1e-5)
     assert_close(loaded.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+OURS = {
+    "GPT": tiny_gpt,
+    "converted": lambda: tiny_gpt().to_transformers(),
+    "fuse": lambda: gpt1.fuse(tiny_stock()),
+    "GPT-2": lambda: gpt1.fuse(tiny_gpt2()),
+}
+
+
+@pytest.mark.parametrize("kind", OURS)
+def test_the_evaluation_loss_is_the_mean(kind, tmp_path):
+    model, ids, documents = OURS[kind](), tokens(8), torch.tensor([0, 0, 0, 1, 1, 1, 2, 2])
+    trainer, firsts = trainer_of(model, None, tmp_path), torch.tensor([0, 3, 6])
+    for row in ({"labels": ids}, {"labels": ids.index_fill(0, firsts, -100), "document_ids": documents}):
+        mean = model.eval()(ids[None], **{name: value[None] for name, value in row.items()}).loss
+        assert trainer.evaluate([{"input_ids": ids} | row])["eval_loss"] == pytest.approx(mean.item())
+    with pytest.raises(ValueError, match="each document's first token to -100"):
+        trainer.evaluate([{"input_ids": ids, "labels": ids, "document_ids": documents}])
+
+
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_gpt_trains_on_a_column_of_shifted_labels(with_labels, tmp_path):
+    model, ids, shifted = tiny_gpt(), tokens(8), tokens(8)
+    expected = model(ids[None], shift_labels=shifted[None]).loss.item()
+    row = {"input_ids": ids, "shift_labels": shifted} | ({"labels": ids} if with_labels else {})
+    assert trainer_of(model, [row], tmp_path, max_steps=1).train().training_loss == pytest.approx(expected)
+
+
+def test_trainer_changes_no_output(tmp_path):
+    model, ids = tiny_gpt(), tokens(1, 4)
+    before = model(ids, labels=ids)
+    trainer_of(model, None, tmp_path)
+    after = model(ids, labels=ids)
+    assert type(after) is type(before) and after[1:] == before[1:] == (None, None, None)
 
 
 @pytest.mark.parametrize("build", [gpt_like, fused_copy])
@@ -156,6 +191,31 @@ def test_sft_with_and_without_padding(kind, tokenizer, tmp_path):
         weights.append(trainer.model.state_dict())
     assert_close(*weights)
     assert not torch.allclose(weights[0]["lm_head.weight"], model.lm_head.weight)
+
+
+def test_dpo_loads_its_reference_from_where_the_model_came(tokenizer, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    tiny_gpt(vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")
+    model = gpt1.GPT.from_pretrained(tmp_path / "model").to_transformers()
+    pairs = datasets.Dataset.from_dict({"prompt": ["the cat"], "chosen": [" sat."], "rejected": [" ran to the mat."]})
+    arguments = trl.DPOConfig(tmp_path, max_steps=1, bf16=False, save_strategy="no", **SETTINGS)
+    trainer = trl.DPOTrainer(model, args=arguments, train_dataset=pairs, processing_class=tokenizer)
+    assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-4)  # the two models start alike
+
+
+@pytest.mark.parametrize("with_tokenizer", [True, False])
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_is_told_of_to_transformers(kind, with_tokenizer, tokenizer, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    rows = {"text": TEXTS} if kind == "SFT" else {"prompt": TEXTS, "chosen": TEXTS, "rejected": TEXTS}
+    arguments = getattr(trl, f"{kind}Config")(tmp_path, bf16=False, **SETTINGS)
+    with pytest.raises((AttributeError, TypeError), match=r"to_transformers\(\)"):
+        getattr(trl, f"{kind}Trainer")(
+            tiny_gpt(vocab_size=len(tokenizer)),
+            args=arguments,
+            train_dataset=datasets.Dataset.from_dict(rows),
+            processing_class=tokenizer if with_tokenizer else None,
+        )
 
 
 def test_pipeline(tokenizer):

@@ -1,51 +1,88 @@
 """What `Trainer`, PEFT and programs written for a transformers model expect of one. transformers is never imported."""
 
+import dataclasses
+import inspect
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from gpt1.model.keywords import PACKING, pop_documents, signature_of
-from gpt1.model.modules import LanguageModel, Projection
-from gpt1.model.outputs import TrainerOutput
+from gpt1.hf.subclass import PACKING, parameters_of, pop_documents
+from gpt1.model import LanguageModel, Output, Projection
+from gpt1.model.config import NEEDS_TRANSFORMERS
 
 _POSITIONAL = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
+
+
+class _Gathered(tuple[Any, ...]):
+    """`Trainer` detaches predictions by building their tuple's type again from a generator, and can gather no None."""
+
+    __slots__ = ()
+
+    def __new__(cls, *fields: Any, **named: Any) -> Any:
+        if len(fields) == 1 and isinstance(fields[0], Iterator):
+            return tuple(value for value in fields[0] if value is not None)
+        return super().__new__(cls, *fields, **named)
+
+
+class GPTOutput(_Gathered, Output):
+    """An `Output` from which `Trainer` can gather predictions: from all of it, or with labels from `output[1:]`."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        found = Output.__getitem__(self, key)
+        return _Gathered(found) if isinstance(key, slice) else found
+
+
+class _Signature(inspect.Signature):
+    """That of the class's `forward`. A bound method's, which `replace` makes from it, has `shift_labels` too.
+
+    `Trainer` keeps the columns that the method names, and requires every name with "label" in it that the class has.
+    """
+
+    def replace(self, **changes: Any) -> Any:
+        *parameters, others = changes["parameters"]
+        return inspect.Signature([*parameters, parameters[-1].replace(name="shift_labels"), others])
 
 
 class TransformersHabits(LanguageModel):
     main_input_name = "input_ids"
     base_model_prefix = "transformer"
     loss_type = "ForCausalLM"  # tells `Trainer` not to count a row's first label
-    generation_config = None
+    loaded_from = ""  # not `name_or_path`, by which PEFT would take the config for transformers' own
+    # PEFT hands this on, and `Trainer` writes token ids to it. `generate` takes its settings as arguments.
+    generation_config = property(lambda self: dataclasses.replace(self.config), lambda *_: None)
     _keys_to_ignore_on_save = None
+    _tied_weights_keys: ClassVar = {"lm_head.weight": "transformer.tokens_embed.weight"}
 
     def forward(self, *args: Any, return_dict: bool | None = None, use_cache: bool | None = None, **kwargs: Any) -> Any:
         """`LanguageModel.forward`, which also takes transformers' `return_dict` and its collators' packing keywords."""
         if use_cache:
             raise ValueError("use_cache=True returns no cache here; pass a gpt1.generate.KVCache as cache=")
         if not PACKING.isdisjoint(kwargs):
-            given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-            inputs = map(given.get, ("input_ids", "inputs_embeds", "attention_mask"))
-            kwargs["document_ids"] = pop_documents(kwargs, *inputs)
+            kwargs["document_ids"] = pop_documents(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
+            kwargs = {name: value for name, value in kwargs.items() if name not in PACKING}
         output = LanguageModel.forward(self, *args, **kwargs)
-        if return_dict is False:
-            return output.to_tuple()
-        return TrainerOutput(*output) if self._is_under_trainer() else output
+        return output.to_tuple() if return_dict is False else GPTOutput(*output)
 
-    # `Trainer` takes every argument with "label" in its name for one that each batch must have.
-    forward.__signature__ = signature_of(  # type: ignore[attr-defined]
-        LanguageModel.forward, add=["return_dict", "use_cache"], drop=["shift_labels", "max_labels"]
+    forward.__signature__ = _Signature(  # type: ignore[attr-defined]
+        parameters_of(LanguageModel.forward, add=["return_dict", "use_cache"], drop=["shift_labels", "max_labels"])
     )
 
-    def _is_under_trainer(self) -> bool:
-        """`Trainer` sets `use_cache` on the config of the model that it is given, which is all that it tells it."""
-        return self.config.use_cache is not None
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise AttributeError(f"gpt1.GPT has no attribute {name!r}. {NEEDS_TRANSFORMERS}") from None
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """`Trainer` hands this to safetensors as it stands, which refuses two names for one tensor."""
         state = super().state_dict(*args, **kwargs)
-        if self._is_under_trainer() and self.is_tied() and not kwargs.get("keep_vars"):
+        is_under_trainer = self.config.use_cache is not None  # it sets that, which is all that it tells a model
+        if is_under_trainer and self.is_tied() and not kwargs.get("keep_vars"):
             head = f"{kwargs.get('prefix', '')}lm_head.weight"
             if head in state:
                 state[head] = state[head].clone()
@@ -113,23 +150,15 @@ class TransformersHabits(LanguageModel):
         """PEFT wraps only a language model that has this. `generate` does not call it."""
         return {"input_ids": input_ids, **inputs}
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            _derive_projection_from_conv1d()  # PEFT walks the modules before it wraps any
-        return super().named_modules(*args, **kwargs)
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """PEFT walks the modules before it wraps any, and adapts a weight that is [in, out] only in a `Conv1D`."""
+        for name, module in super().named_modules(*args, **kwargs):
+            if type(module) is Projection and not torch.compiler.is_compiling() and "peft" in sys.modules:
+                from gpt1.hf import convert
+
+                module.__class__ = convert.Projection
+            yield name, module
 
 
 def _require_grad(module: nn.Module, args: Any, output: Tensor) -> None:
     output.requires_grad_()
-
-
-def _derive_projection_from_conv1d() -> None:
-    """PEFT adapts a layer whose weight is [in, out] only if it is a transformers `Conv1D`.
-
-    `Projection` is one in all but its parent, which it cannot name: transformers is optional, and slow to import.
-    So it takes that parent once the program itself has imported transformers, and keeps all its own methods.
-    """
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-    if conv1d is not None and not issubclass(Projection, conv1d):
-        Projection.__repr__ = nn.Module.__repr__  # type: ignore[method-assign]
-        Projection.__bases__ = (conv1d,)
