@@ -74,7 +74,7 @@ def _query_step(
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
     CAUSAL: tl.constexpr,
-    EDGE: tl.constexpr,
+    DIAGONAL: tl.constexpr,
 ) -> tl.tensor:
     q, grad_out, lse, delta, keys, values = operands
     spans, keep_bits, _band = masks
@@ -86,7 +86,7 @@ def _query_step(
     v = load_tile(values, j, length, HEAD_DIM, BLOCK_N, RAGGED)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
     grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=PRECISION)
-    scores = apply_mask(scores, spans, place, i * BLOCK_N, j * BLOCK_N, query, key, CAUSAL, EDGE)
+    scores = apply_mask(scores, spans, place, i * BLOCK_N, j * BLOCK_N, query, key, RAGGED, CAUSAL, DIAGONAL)
     weights = tl.exp2(scores * (LOG2_E * SM_SCALE) - lse[:, None])
     if_dropped = weights * -delta[:, None]
     grad_scores = tl.fma(weights, grad_weights, if_dropped)
@@ -142,10 +142,9 @@ def attention_query_grad_kernel(
 
     acc = tl.zeros((BLOCK_N, padded(HEAD_DIM)), tl.float32)
     last = last_tile(spans, place, BLOCK_N, CAUSAL)
-    EDGE: tl.constexpr = CAUSAL or RAGGED
-    acc = _query_step(acc, operands, masks, place, last, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, EDGE)
+    acc = _query_step(acc, operands, masks, place, last, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, DIAGONAL=True)
     for j in range(first_tile(spans, place, BLOCK_N), last):
-        acc = _query_step(acc, operands, masks, place, j, HEAD_DIM, False, PRECISION, SM_SCALE, CAUSAL, EDGE=False)
+        acc = _query_step(acc, operands, masks, place, j, HEAD_DIM, False, PRECISION, SM_SCALE, CAUSAL, DIAGONAL=False)
 
     grad_q = acc * (dropout_scale(KEEP_THRESHOLD) * SM_SCALE)
     store_tile(packed_heads(grad_qkv, b, h, length, HEADS, HEAD_DIM)[0], i, grad_q, length, HEAD_DIM, RAGGED)
@@ -155,7 +154,7 @@ def attention_query_grad_kernel(
 
 @triton.jit
 def _key_step(
-    grads: tl.tuple,
+    acc: tl.tuple,
     operands: tl.tuple,
     masks: tl.tuple,
     place: tl.tuple,
@@ -166,10 +165,10 @@ def _key_step(
     SM_SCALE: tl.constexpr,
     CAUSAL: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    EDGE: tl.constexpr,
+    DIAGONAL: tl.constexpr,
 ) -> tl.tuple:
     """Scores are [key, query] here, so that they feed the next products straight from registers."""
-    grad_k, grad_v = grads
+    grad_k, grad_v = acc
     k, v, queries, grad_outs, row_stats = operands
     spans, keep_bits, _band = masks
     _batch, _head, _tiles, j, length = place
@@ -180,7 +179,7 @@ def _key_step(
     grad_out = load_tile(grad_outs, step, length, HEAD_DIM, BLOCK_M, RAGGED)
     scores = tl.dot(k, tl.trans(q), input_precision=PRECISION)
     grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)
-    scores = apply_mask(scores, spans, place, step * BLOCK_M, j * BLOCK_N, query, key, CAUSAL, EDGE)
+    scores = apply_mask(scores, spans, place, step * BLOCK_M, j * BLOCK_N, query, key, RAGGED, CAUSAL, DIAGONAL)
     lse, delta = _load_stats(row_stats + step * (2 * BLOCK_M), BLOCK_M)
     weights = tl.exp2(scores * (LOG2_E * SM_SCALE) - lse)
     if keep_bits is None:
@@ -236,31 +235,18 @@ def attention_key_grad_kernel(
 
     STEPS: tl.constexpr = BLOCK_N // BLOCK_M  # to a tile
     zeros = tl.zeros((BLOCK_N, padded(HEAD_DIM)), tl.float32)
-    grads = zeros, zeros
-    if CAUSAL:
-        for part in range(STEPS):  # unrolled, the two halves of the diagonal tile would be interleaved, and spill
-            grads = _key_step(
-                grads,
-                operands,
-                masks,
-                place,
-                j * STEPS + part,
-                HEAD_DIM,
-                RAGGED,
-                PRECISION,
-                SM_SCALE,
-                CAUSAL,
-                BLOCK_M,
-                True,
-            )
-    first = j + 1 if CAUSAL else first_tile(spans, place, BLOCK_N)
-    EDGE: tl.constexpr = RAGGED and not CAUSAL  # keys past the row's end would add to the bias's gradient
-    for step in range(first * STEPS, tl.cdiv(end, BLOCK_M)):
-        grads = _key_step(
-            grads, operands, masks, place, step, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, BLOCK_M, EDGE
+    acc = zeros, zeros
+    # The first tile is always taken: if the sums might stay at their zeros, ptxas would serialise Hopper's products.
+    first = j if CAUSAL else first_tile(spans, place, BLOCK_N)
+    for part in range(STEPS):  # unrolled, the tile's two halves would be interleaved, and spill
+        step = first * STEPS + part
+        acc = _key_step(acc, operands, masks, place, step, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, BLOCK_M, True)
+    for step in range((first + 1) * STEPS, tl.cdiv(end, BLOCK_M)):
+        acc = _key_step(
+            acc, operands, masks, place, step, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, BLOCK_M, False
         )
 
-    grad_k, grad_v = grads[0] * (dropout_scale(KEEP_THRESHOLD) * SM_SCALE), grads[1] * dropout_scale(KEEP_THRESHOLD)
+    grad_k, grad_v = acc[0] * (dropout_scale(KEEP_THRESHOLD) * SM_SCALE), acc[1] * dropout_scale(KEEP_THRESHOLD)
     _grad_queries, grad_keys, grad_values = packed_heads(grad_qkv, b, h, length, HEADS, HEAD_DIM)
     store_tile(grad_keys, j, grad_k, length, HEAD_DIM, RAGGED)
     store_tile(grad_values, j, grad_v, length, HEAD_DIM, RAGGED)

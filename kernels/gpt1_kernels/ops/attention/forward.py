@@ -41,7 +41,7 @@ def _attend(
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
     CAUSAL: tl.constexpr,
-    EDGE: tl.constexpr,
+    DIAGONAL: tl.constexpr,
 ) -> tl.tuple:
     """Fold key tile j into the running (weighted values, row maximum, row sum). The maximum is in base 2."""
     acc, row_max, row_sum = state
@@ -54,7 +54,7 @@ def _attend(
 
     k = load_tile(keys, j, length, HEAD_DIM, BLOCK_N, RAGGED)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-    scores = apply_mask(scores, spans, place, i * BLOCK_N, j * BLOCK_N, query, key, CAUSAL, EDGE)
+    scores = apply_mask(scores, spans, place, i * BLOCK_N, j * BLOCK_N, query, key, RAGGED, CAUSAL, DIAGONAL)
     new_max = tl.maximum(row_max, tl.max(scores, 1) * QK_SCALE)
     weights = tl.exp2(scores * QK_SCALE - new_max[:, None])
     decay = tl.exp2(row_max - new_max)
@@ -106,10 +106,9 @@ def attention_forward_kernel(
         tl.zeros((BLOCK_N, 4), tl.float32),
     )
     last = last_tile(spans, place, BLOCK_N, CAUSAL)
-    EDGE: tl.constexpr = CAUSAL or RAGGED
-    state = _attend(state, operands, masks, place, last, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, EDGE)
+    state = _attend(state, operands, masks, place, last, HEAD_DIM, RAGGED, PRECISION, SM_SCALE, CAUSAL, DIAGONAL=True)
     for j in range(first_tile(spans, place, BLOCK_N), last):
-        state = _attend(state, operands, masks, place, j, HEAD_DIM, False, PRECISION, SM_SCALE, CAUSAL, EDGE=False)
+        state = _attend(state, operands, masks, place, j, HEAD_DIM, False, PRECISION, SM_SCALE, CAUSAL, DIAGONAL=False)
 
     acc, row_max, row_sum = state
     row_sum = tl.sum(row_sum, 1)

@@ -35,7 +35,7 @@ def check_document_lengths(document_ids: Tensor, limit: int) -> None:
 def make_spans(key_mask: Tensor | None, document_ids: Tensor | None) -> Tensor | None:
     """int32 [B, 2, T padded]: each token's `first` and `reach`, which are where its document starts and ends.
 
-    A query sees a key if first[key] <= query < reach[key]. A masked key's reach is negated, so no query sees it.
+    A masked key's reach is negated, so that no query lies within it.
     """
     if document_ids is not None:
         document = number_documents(document_ids)

@@ -168,11 +168,6 @@ def store_tile(
 
 
 @triton.jit
-def _load_first(spans: tl.tensor, batch: tl.tensor, length: tl.tensor, token: tl.tensor) -> tl.tensor:
-    return tl.load(spans + 2 * batch * _span_stride(length) + token)
-
-
-@triton.jit
 def load_reach(spans: tl.tensor, batch: tl.tensor, length: tl.tensor, token: tl.tensor) -> tl.tensor:
     return tl.load(spans + (2 * batch + 1) * _span_stride(length) + token)
 
@@ -186,7 +181,7 @@ def _span_stride(length: tl.tensor) -> tl.tensor:
 def first_tile(spans: tl.tensor, place: tl.tuple, BLOCK_N: tl.constexpr) -> tl.tensor:
     """The first tile that shares a document with this program's. Earlier ones are skipped."""
     batch, _head, _tiles, i, length = place
-    return 0 * i if spans is None else _load_first(spans, batch, length, i * BLOCK_N) // BLOCK_N
+    return 0 * i if spans is None else tl.load(spans + 2 * batch * _span_stride(length) + i * BLOCK_N) // BLOCK_N
 
 
 @triton.jit
@@ -211,25 +206,29 @@ def apply_mask(
     first_key: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
+    RAGGED: tl.constexpr,
     CAUSAL: tl.constexpr,
-    EDGE: tl.constexpr,
+    DIAGONAL: tl.constexpr,
 ) -> tl.tensor:
-    """A query sees a key if first[key] <= query < reach[key], or under a causal mask if key <= query < reach[key].
+    """A query sees a key if |reach[query]| = reach[key], or under a causal mask if key <= query < reach[key].
 
-    The causal test, or else that of the row's end, is needed only at the EDGE. `query` and `key` count from
-    `first_query` and `first_key`, one down the scores' rows and one along them.
+    Only a DIAGONAL tile needs the causal test, and without a causal mask DIAGONAL means nothing. `query` and `key`
+    count from `first_query` and `first_key`, one down the scores' rows and one along them.
     """
     batch, _head, _tiles, _i, length = place
-    if query.shape[0] == 1:
-        # Along a row, bits 1 and 2 of the index come from the thread. Without them it is a literal, not a register.
-        first_query, query = first_query + (query & 6), query & ~6
-    if CAUSAL and EDGE:
-        scores = tl.where(key + (first_key - first_query) <= query, scores, -float("inf"))
+    if CAUSAL:
+        if query.shape[0] == 1:
+            # Along a row, bits 1 and 2 of the index come from the thread. Without them it is a literal, not a register.
+            first_query, query = first_query + (query & 6), query & ~6
+        if DIAGONAL:
+            scores = tl.where(key + (first_key - first_query) <= query, scores, -float("inf"))
     if spans is not None:
-        visible = query < load_reach(spans, batch, length, first_key + key) - first_query
-        if not CAUSAL:
-            visible &= _load_first(spans, batch, length, first_key + key) - first_query <= query
+        reach = load_reach(spans, batch, length, first_key + key)
+        if CAUSAL:
+            visible = query < reach - first_query
+        else:
+            visible = tl.abs(load_reach(spans, batch, length, first_query + query)) == reach
         scores = tl.where(visible, scores, -float("inf"))
-    elif EDGE and not CAUSAL:
+    elif RAGGED and not CAUSAL:  # keys past the row's end
         scores = tl.where(key < length - first_key, scores, -float("inf"))
     return scores
