@@ -78,6 +78,18 @@ def test_dropout_over_several_tiles_equals_the_reference_on_the_same_row(causal)
     close(gradients(stack(gpt1_kernels, inputs, key_mask=mask, query_mask=mask), inputs), gradients(true, inputs))
 
 
+def test_attend_gets_the_padded_form(backend, computed):
+    stack = Stack(1)
+    inputs = stack.inputs(*KEYS.shape)
+
+    def attend(layer, *qkv):
+        return reference.attention(*qkv, causal=True, key_mask=KEYS)
+
+    out = stack(gpt1_kernels, inputs, key_mask=KEYS, query_mask=KEYS, attend=attend)
+    close(out, stack(reference, inputs, key_mask=KEYS) * KEYS[..., None])
+    assert computed[0] < KEYS.numel()
+
+
 def test_under_static_shapes_nothing_is_read_back_and_the_result_is_the_same(backend, computed, monkeypatch):
     stack = Stack(1, causal=False)
     run = functools.partial(stack, gpt1_kernels, stack.inputs(*KEYS.shape), key_mask=KEYS.long(), query_mask=QUERIES)

@@ -37,6 +37,8 @@ def run(
     dropout_masks: Mapping[tuple[int, str], Tensor] | None = None,
 ) -> Tensor:
     masks, pre_norm = dropout_masks or {}, final_norm is not None
+    # On a CPU attention cuts a packed row at its documents. A GPU's SDPA, and a cache, get the padded form.
+    around = Packing(*packing.packed_masks()) if attend is None and x.is_cpu else packing
 
     def mask_at(layer: int, site: str) -> dict[str, Tensor]:
         return {"dropout_mask": masks[layer, site]} if (layer, site) in masks else {}
@@ -50,13 +52,12 @@ def run(
         return (out + lora.scale * F.linear(F.linear(dropped, lora.a), lora.b)).to(out.dtype)
 
     def attention(x: Tensor, block: BlockParams, layer: int) -> Tensor:
-        """Only attention itself needs the padded form."""
         heads = config.n_head, x.shape[2] // config.n_head
         if isinstance(block.qkv, Projection):
-            q, k, v = packing.unpack(project(x, block.qkv, layer, "qkv")).unflatten(2, (3, *heads)).unbind(2)
+            q, k, v = around.unpack(project(x, block.qkv, layer, "qkv")).unflatten(2, (3, *heads)).unbind(2)
         else:
             sites = zip(block.qkv, ("qkv", "k", "v"), strict=True)
-            q, k, v = [packing.unpack(project(x, part, layer, site)).unflatten(2, heads) for part, site in sites]
+            q, k, v = [around.unpack(project(x, part, layer, site)).unflatten(2, heads) for part, site in sites]
         if attend is not None:
             out = attend(layer, q, k, v)
         else:
@@ -64,11 +65,11 @@ def run(
                 *(q, k, v),
                 causal=config.causal,
                 dropout_p=config.attn_dropout_p,
-                key_mask=packing.key_mask,
-                document_ids=packing.document_ids,
+                key_mask=around.key_mask,
+                document_ids=around.document_ids,
                 **mask_at(layer, "attention_weights"),
             )
-        return project(packing.pack(out).flatten(2), block.attn_proj, layer, "attn_proj")
+        return project(around.pack(out).flatten(2), block.attn_proj, layer, "attn_proj")
 
     def mlp(x: Tensor, block: BlockParams, layer: int) -> Tensor:
         x = project(x, block.fc, layer, "fc")
