@@ -19,7 +19,7 @@ from bench.workload import Workload, default_batch
 from gpt1.tasks.finetuning.job import TaskJob
 from gpt1.tasks.finetuning.settings import Settings
 from gpt1.tasks.predicting.sequences import Encoded
-from gpt1.training.hardware import autocast
+from gpt1.training.hardware import autocast, rows_that_fit
 from gpt1.training.loop import Options, Recipe
 from gpt1.training.step import Step
 from gpt1.training.world import World
@@ -41,7 +41,9 @@ def ours(task: Lengths, examples: list[Encoded], workload: Workload, cuda_graph:
     job = TaskJob(SimpleNamespace(world=world), None, examples, {}, Settings(lm_mean="token", lm_weight=LM_WEIGHT))
     with workload.device:
         model = task_model(task, workload.config)
-    step = Step(model, job, Recipe(steps=1000), Options(cuda_graph=cuda_graph), world)
+    longest = max(len(example.sequences[0]) for example in examples)
+    fit = max(rows_that_fit(workload.config, longest, workload.device, workload.dtype) // task.choices, 1)
+    step = Step(model, job, Recipe(steps=1000), Options(cuda_graph=cuda_graph, micro_batch_size=fit), world)
     batches = [step.load(number) for number in range(STEPS)]
     return lambda: [step(batch) for batch in batches][-1].values[0]
 

@@ -9,7 +9,13 @@ import gpt1_kernels
 from gpt1.cli import main
 from gpt1_kernels.testing import Result, advice, check, check_ops, quick_check
 
-OPS = ["causal_attention", "bias_gelu", "residual_layer_norm", "linear_cross_entropy", "embedding"]
+OPS = ["causal_attention", "attention", "bias_gelu", "residual_layer_norm", "linear_cross_entropy", "embedding"]
+
+
+@pytest.fixture(autouse=True)
+def _small_on_a_gpu_too(request, monkeypatch):
+    if not request.node.get_closest_marker("large"):
+        monkeypatch.setattr(check, "_ON_A_GPU", check._SMALL)
 
 
 @pytest.fixture
@@ -46,12 +52,24 @@ def test_every_kernel_passes_in_bf16_and_the_random_state_is_kept(kernels, comma
     torch.manual_seed(0)
     status, rows, out = command("--precision", "bf16")
     assert status == 0
-    assert list(rows) == [*OPS, "transformer_blocks"]
-    for backend, result, error, limit, *times in rows.values():
-        assert (backend, result) == ("triton", "ok")
+    is_t4 = gpt1_kernels.backend_name(device) == "triton+sdpa"
+    assert list(rows) == [*OPS] + ["transformer_blocks"] * (not is_t4)
+    for op, (backend, result, error, limit, *times) in rows.items():
+        assert (backend, result) == ("torch" if is_t4 and "attention" in op else "triton", "ok")
         assert 0 < float(error) <= float(limit) < 0.1
         assert (times == ["-", "-"]) == (device.type == "cpu") == ("never timed" in out)
     assert torch.rand(1, device=device) == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=pytest.mark.large)])
+def test_on_a_gpu_it_says_what_runs_attention(command, monkeypatch, device, precision):
+    monkeypatch.setenv("GPT1_BACKEND", "auto")
+    status, rows, out = command("--precision", precision, "--no-speed")
+    is_fused = precision == "auto" and gpt1_kernels.autocast_dtype(device) == torch.bfloat16
+    assert status == 0 and out.partition("\n")[0].endswith(": triton" if is_fused else ": triton+sdpa")
+    assert (rows["attention"][0] == "triton") == ("transformer_blocks" in rows) == is_fused
+    assert rows["residual_layer_norm"][0] == "triton" and "attention runs on PyTorch's SDPA" in out
 
 
 def test_without_kernels_it_says_so_and_times_pytorch(command):
@@ -139,7 +157,7 @@ def test_disabling_is_not_advised_where_pytorch_itself_is_wrong():
 
 def test_a_gpu_that_a_kernel_broke_is_not_blamed_on_later_ops(monkeypatch, device):
     monkeypatch.setattr(gpt1_kernels, "bias_gelu", lambda **inputs: does_not_compile(None))
-    assert [result.ok for result in check_ops(device, torch.float32)] == [True, False, True, True, True]
+    assert [result.ok for result in check_ops(device, torch.float32)] == [True, True, False, True, True, True]
     monkeypatch.setattr(check, "_is_usable", lambda device: False)
     *_, last = check_ops(device, torch.float32)
     assert last.op == "bias_gelu"

@@ -98,10 +98,6 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def is_out_of_memory(error: RuntimeError) -> bool:
     """Whether memory ran out, by the error's words: cuBLAS, Triton and `torch.compile` each raise their own type."""
     return any(words in str(error) for words in _NO_MEMORY)

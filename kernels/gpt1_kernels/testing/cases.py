@@ -13,7 +13,7 @@ from gpt1_kernels import BlockConfig, BlockParams, Norm, Projection, reference
 
 BLOCKS = "transformer_blocks"
 LAYERS = 2  # the first block reads its residual in one way, and later ones in another
-WITH_DROPOUT = ("causal_attention", "residual_layer_norm", "embedding", BLOCKS)
+WITH_DROPOUT = ("causal_attention", "attention", "residual_layer_norm", "embedding", BLOCKS)
 
 
 class Sizes(NamedTuple):
@@ -51,6 +51,10 @@ def sample_inputs(op: str, sizes: Sizes, device: torch.device, dtype: torch.dtyp
 
     samples: dict[str, Callable[[], dict[str, Tensor]]] = {
         "causal_attention": lambda: {"qkv": normal(batch, length, 3, heads, width // heads).to(dtype)},
+        "attention": lambda: (
+            {name: normal(batch, length, heads, width // heads).to(dtype) for name in "qkv"}
+            | {"key_mask": torch.arange(length, device=device) < length - ids(batch, 1) % length}  # padded rows
+        ),
         "bias_gelu": lambda: {"x": normal(batch, length, 4 * width).to(dtype), "bias": normal(4 * width)},
         "residual_layer_norm": lambda: (
             {"x": normal(batch, length, width).to(dtype), "residual": normal(batch, length, width)}

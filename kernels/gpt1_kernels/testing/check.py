@@ -17,6 +17,7 @@ from gpt1_kernels.testing.speed import Timing, time_op
 # Each op, and the names in GPT1_DISABLE that send it to PyTorch. Any one will do; the first costs least.
 _SWITCHES = {
     "causal_attention": ("attention",),
+    "attention": ("attention",),
     "bias_gelu": ("bias_gelu",),
     "residual_layer_norm": ("layer_norm",),
     "linear_cross_entropy": ("cross_entropy",),
@@ -25,6 +26,8 @@ _SWITCHES = {
 }
 _DROPOUT = 0.1  # the rate is compiled in, so this checks the very code that the paper's recipe runs
 _SMALL = Sizes(batch=2, length=24, width=32, heads=2, vocab=50)
+_TIMED_ON_A_CPU = Sizes(batch=4, length=128, width=128, heads=2, vocab=2000)
+_ON_A_GPU = Sizes(batch=64)
 _T = TypeVar("_T")
 
 
@@ -49,7 +52,10 @@ class _NoRoom(ValueError):
 
 
 def check_ops(device: torch.device, dtype: torch.dtype, *, timed: bool = False) -> Iterator[Result]:
-    """Stops early if an op leaves the GPU unusable. The random state is left as it was."""
+    """Compare each op with its reference, forward and backward, and with `timed` time it too.
+
+    Stops early if an op leaves the GPU unusable. The random state is left as it was.
+    """
     return _results(_backends(device, dtype), device, dtype, timed)
 
 
@@ -91,7 +97,7 @@ def _backends(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
             hardware(device)
     except RuntimeError as error:
         raise ValueError(str(error)) from error
-    # The blocks run on Triton alone: without it the model calls the single ops.
+    # Blocks that are not fused are made of the single ops, which are checked already.
     return {op: "triton" if used else "torch" for op, used in on_triton.items() if used or op != BLOCKS}
 
 
@@ -116,9 +122,11 @@ def _check(op: str, backend: str, device: torch.device, dtype: torch.dtype, time
     # A kernel is tuned at its first large call, and the choice is kept. So the timing comes first, and the comparison
     # too fills the GPU, except for the loss, whose rows are each a program and a third of a megabyte in float64.
     if timed and not (on_triton and interpreting()):
-        sizes = Sizes(64) if on_gpu else Sizes(batch=4, length=128, width=128, heads=2, vocab=2000)
+        sizes = _ON_A_GPU if on_gpu else _TIMED_ON_A_CPU
         timing = _as_large_as_fits(lambda sizes: time_op(op, sizes, device, dtype, _DROPOUT, on_triton), sizes)
-    sizes = Sizes(2 if op == "linear_cross_entropy" else 16) if on_gpu else _SMALL
+    sizes = (
+        _ON_A_GPU._replace(batch=min(_ON_A_GPU.batch, 2 if op == "linear_cross_entropy" else 16)) if on_gpu else _SMALL
+    )
     errors = _as_large_as_fits(lambda sizes: _errors(op, sizes, device, dtype, on_triton), sizes)
 
     def limit(error: Error) -> float:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpt1_kernels.testing.cases import BLOCKS, WITH_DROPOUT, Sizes, fused_op, reference_op, sample_inputs
+from gpt1_kernels.testing.cases import WITH_DROPOUT, Sizes, fused_op, reference_op, sample_inputs
 
 
 class Timing(NamedTuple):
-    """Seconds a call. `pytorch` is None where that is what ran, and for the blocks, which run on Triton alone."""
+    """Seconds a call. `pytorch` is None where that is what ran."""
 
     sizes: Sizes
     ours: float
@@ -50,7 +50,7 @@ def time_op(op: str, sizes: Sizes, device: torch.device, dtype: torch.dtype, p: 
         return statistics.median(rounds[1:])  # the first compiles and tunes
 
     ours, reference = seconds(fused_op(op, sizes)), seconds(reference_op(op, sizes))
-    if not on_triton or op == BLOCKS:
+    if not on_triton:
         return Timing(sizes, ours, reference, None)
     with _on_pytorchs_ops():
         return Timing(sizes, ours, reference, seconds(fused_op(op, sizes)))

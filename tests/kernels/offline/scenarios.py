@@ -16,6 +16,7 @@ from bench.ledger import Ledger, counting
 from bench.standin import stand_in
 from gpt1_kernels.common.dropout import Dropout
 from gpt1_kernels.runtime import choices
+from gpt1_kernels.runtime.launch import KERNELS
 
 
 def variants_over_lengths(lengths):
@@ -120,6 +121,17 @@ def variants_timed_after_restoring(saved):
             loss = gpt1.GPT(gpt1.Config(n_layer=1))(ids, labels=ids).loss
         loss.backward()
         return [variant for variant, way in gpt1_kernels.tuning_choices().items() if restored.get(variant) != way]
+
+
+def tuned_kernels():
+    """For each kernel that the step tunes: the outputs on which its candidates must agree."""
+    with stand_in("h100") as driver, counting(driver):
+        ids = torch.zeros(64, 512, dtype=torch.int64)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = gpt1.GPT(gpt1.Config(n_layer=1))(ids, labels=ids).loss
+        loss.backward()
+        names = {variant.split()[1] for variant in gpt1_kernels.tuning_choices()} & KERNELS.keys()
+    return {name: set(KERNELS[name].writes) & set(KERNELS[name].function.arg_names) for name in names}
 
 
 def ways_of_gelu():

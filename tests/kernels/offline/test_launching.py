@@ -34,6 +34,11 @@ def test_tuning_happens_once_and_is_kept(compiler):
     }
 
 
+def test_every_tuned_kernel_names_its_outputs(compiler):
+    outputs = compiler(scenarios.tuned_kernels)
+    assert "attention_forward_kernel" in outputs and all(outputs.values()), outputs
+
+
 def test_the_first_releases_choices_still_apply(compiler, pytestconfig):
     """But for the epilogue's, which is named after its code so that new code gets a new trial."""
     saved = json.loads((pytestconfig.rootpath / "tests/released/tuning.json").read_text())
