@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
 import gpt1
@@ -41,9 +40,10 @@ def token_cost(
         ids, chooser = torch.zeros(rows, dtype=torch.int64), Chooser(Settings(), rows, torch.device("cpu"))
         with counting(driver) as ledger:
             count = driver.on_launch
-            driver.on_launch = lambda launch: launches.append(launch) or count(_as_read(launch, rows, cached))
+            driver.on_launch = lambda launch: launches.append(launch) or count(_as_read(launch, cached))
             chooser.choose(decoder.step(ids), history=ids[:, None])
 
+    ledger.entries["aten.embedding"].bytes = 4 * rows * params.tokens[0].nbytes  # two rows read, and two written
     moved, least = (
         sum(entry.bytes for entry in ledger.entries.values()),
         bytes_to_read(config, DTYPES[dtype], rows, cached),
@@ -70,15 +70,9 @@ def _ptx(launch: Launch) -> str:
     return Path(get_cache_manager(launch.metadata.hash).get_file(f"{launch.metadata.name}.ptx")).read_text()
 
 
-def _as_read(launch: Launch, rows: int, cached: int) -> Launch:
-    def part(name: str, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if name in ("keys", "values"):
-            return value[:, :, : cached + 1]
-        return value[:rows] if name in ("tokens", "positions") else value
-
-    return launch._replace(arguments={name: part(name, value) for name, value in launch.arguments.items()})
+def _as_read(launch: Launch, cached: int) -> Launch:
+    filled = {name: value[:, :, : cached + 1] for name, value in launch.arguments.items() if name in ("keys", "values")}
+    return launch._replace(arguments=launch.arguments | filled)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ scoring.py    `score`
 """
 
 import inspect
+import traceback
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NoReturn
@@ -24,18 +25,22 @@ class _UnlessPromptTuned:
     """A method that refuses to be reached through PEFT's wrapper of a tuned prompt.
 
     The wrapper keeps its virtual tokens to itself, hands on the methods that it lacks, and leaves no mark on the
-    model. So only the frame that asks for the method can tell.
+    model. So only the call stack can tell.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
     def __get__(self, model: Any, owner: type | None = None) -> Callable[..., Any]:
-        caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-        if caller and caller.f_globals.get("__name__") == "peft.peft_model":
-            wrapper = caller.f_locals["self"]
-            if wrapper.active_peft_config.is_prompt_learning and wrapper.has_active_enabled_adapter:
-                return self._refuse
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if (
+                frame.f_code.co_name in ("__getattr__", "generate")
+                and frame.f_globals.get("__name__") == "peft.peft_model"
+            ):
+                wrapper = frame.f_locals["self"]
+                is_tuned = wrapper.active_peft_config.is_prompt_learning and wrapper.has_active_enabled_adapter
+                if is_tuned and model in wrapper.modules():
+                    return self._refuse
         return self._function if model is None else MethodType(self._function, model)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -19,12 +19,12 @@ from gpt1_kernels import LoRA
 from gpt1_kernels.block.decode import cpu, trial
 from gpt1_kernels.decode import Cache, DecodeWeights, KernelDecoder
 from gpt1_kernels.testing.accuracy import error_floor
-from tests.kernels.support import DEVICE, DTYPES, each_dtype, ids_below, interpreted, normal
+from tests.kernels.support import DEVICE, DTYPES, ids_below, interpreted, normal
 from tests.model.support import VOCAB, scramble, tiny_gpt
 
 pytest.importorskip("triton")
 
-from gpt1_kernels.ops.decode import attention, embedding, linear
+from gpt1_kernels.ops.decode import attention, linear
 from gpt1_kernels.runtime import tuning
 
 FP32, FP16, BF16 = DTYPES
@@ -61,7 +61,7 @@ def doubled(inputs):
 
 
 def attend(qkv, keys, values, lengths, splits):
-    return attention.attend(*qkv.chunk(3, 1), keys, values, lengths=lengths, splits=splits, overlap=False)
+    return attention.attend(*qkv.chunk(3, 1), keys, values, lengths, splits=splits)
 
 
 def attend_and_merge(inputs, splits):
@@ -149,16 +149,6 @@ def test_linear(inputs, outputs, parts, dtype, gpu_tiles):
         assert_accurate(found, eager, exact)
 
 
-@each_dtype
-def test_the_embedding_counts_the_token_and_reads_no_bad_address(dtype):
-    tables = {"tokens": normal(9, 40).to(dtype), "positions": normal(5, 40).to(dtype)}
-    ids = torch.tensor([0, 8, 9, -1, 3], device=DEVICE)
-    lengths = torch.tensor([0, 4, 1, 1, 5], dtype=torch.int32, device=DEVICE)
-    expected = tables["tokens"][ids[:2]].float() + tables["positions"][lengths[:2]].float()
-    found = embedding.embed(ids=ids, lengths=lengths, **tables)
-    assert torch.equal(found[:2], expected) and found[2:].isnan().all() and lengths.tolist() == [1, 5, 2, 2, 6]
-
-
 def decoder_for(model, rows, dtype, capacity=24):
     params = read_model(model, model.lm_head.weight.device)
     weights = DecodeWeights(params, dtype)
@@ -187,7 +177,6 @@ def test_prefill_and_steps_give_the_whole_models_logits(variant, afn, autocast, 
     with torch.autocast(DEVICE.type, dtype, enabled=stored != dtype):
         eager = model(ids).logits[places]
     assert_accurate(torch.stack(found), eager, model.double()(ids).logits[places])
-    assert decoder.step(ids[:, 0]).isnan().all(1).tolist() == [True, False]  # the first row is full
 
 
 @pytest.mark.gpu

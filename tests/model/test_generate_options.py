@@ -331,9 +331,14 @@ def test_generate_and_score_honour_an_edit_to_the_model(edit, model):
     assert_close(model.score([(row[:4], row[4:]) for row in expected]), own)
 
 
+class Overriding(gpt1.GPT):
+    def generate(self, *args, **kwargs):
+        return super().generate(*args, **kwargs)
+
+
 @pytest.mark.parametrize("method", ["generate", "stream", "score"])
 def test_a_tuned_prompt_is_never_left_out(method, model):
-    peft = pytest.importorskip("peft")
+    peft, model.__class__ = pytest.importorskip("peft"), Overriding
     wrapper = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     given = [([1], [2])] if method == "score" else tokens(1, 3)
     with pytest.raises(ValueError, match=f"{method} would leave out .* virtual tokens"):

@@ -63,7 +63,7 @@ def test_other_widths(compiler, n_embd, n_head):
 
 def launch_the_largest(gpu, dtype, widest_rows):
     """The stand-in refuses a launch that needs more shared memory than the card has. Gives how many it took."""
-    from gpt1_kernels.ops.decode import attention, embedding, linear
+    from gpt1_kernels.ops.decode import attention, linear
 
     launches, lengths = [], torch.ones(1, dtype=torch.int32)
     with stand_in(gpu) as driver:
@@ -73,11 +73,9 @@ def launch_the_largest(gpu, dtype, widest_rows):
                 torch.empty(1, MAX_WIDTH, dtype=dtype),
                 torch.empty(1, MAX_WIDTH // head_dim, 1, head_dim, dtype=dtype),
             )
-            splits = attention.attend(
-                row, row, row, cache, cache, lengths=lengths, splits=attention.MAX_SPLITS, overlap=False
-            )
+            splits = attention.attend(row, row, row, cache, cache, lengths, splits=attention.MAX_SPLITS)
         if widest_rows:
-            x = embedding.embed(ids=lengths, tokens=row, positions=row, lengths=lengths)
+            x = row.float()
             for given, norm in (splits, None), (x, (x[0], x[0])), (row, None):
                 linear.linear(given, torch.empty(16, MAX_WIDTH, dtype=dtype), norm=norm)
     return len(launches)
@@ -91,4 +89,4 @@ def test_fp32_heads_of_128_fit_an_rtx_cards_shared_memory(compiler):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("gpu", CARDS)
 def test_the_largest_heads_and_rows_fit_every_card(compiler, gpu, dtype):
-    assert compiler(launch_the_largest, gpu, dtype, widest_rows=True) == 6
+    assert compiler(launch_the_largest, gpu, dtype, widest_rows=True) == 5

@@ -47,7 +47,7 @@ class CpuDecoder(Decoder):
         def attend(layer: int, qkv: Tensor) -> Tensor:
             return self.cache.attend(layer, *qkv.view(rows, 1, 3, config.n_head, -1).unbind(2)).reshape(rows, -1)
 
-        x = self.params.tokens[ids] + self.params.positions[self.cache.advance(1)[:, 0]]
+        x = self.embed(ids, self.cache.advance(1)[:, 0])
         return run_token(x, self._blocks, self._head, config, project=partial(project, eps=config.eps), attend=attend)
 
 

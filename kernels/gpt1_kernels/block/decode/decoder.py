@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpt1_kernels.block.decode.cache import Cache
@@ -30,9 +31,15 @@ class Decoder(ABC):
         """Start afresh from prompts, [rows, T], padded on the left with any valid id. `real` is False there."""
         params = self.params
         self.cache.clear()
-        x = (params.tokens[ids] + params.positions[self.cache.advance(ids.shape[1], real)]).to(params.head.dtype)
+        x = self.embed(ids, self.cache.advance(ids.shape[1], real)).to(params.head.dtype)
         with no_autocast():
             return self.logits(transformer_blocks(x, params.blocks, params.config, attend=self.cache.attend)[:, -1])
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """A position past the cache's capacity is an error."""
+        return F.embedding(ids, self.params.tokens) + F.embedding(
+            positions, self.params.positions[: self.cache.capacity]
+        )
 
     @abstractmethod
     def step(self, ids: Tensor) -> Tensor:

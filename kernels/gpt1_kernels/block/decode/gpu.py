@@ -34,25 +34,23 @@ class KernelDecoder(Decoder):
         return mm_into(padded, hidden, self._padded_head.t())[:, : len(self.params.head)]
 
     def step(self, ids: Tensor) -> Tensor:
-        """The host does not know the lengths, so a row past the cache's capacity gives NaN."""
-        from gpt1_kernels.ops.decode import attention, embedding, linear
+        from gpt1_kernels.ops.decode import attention, linear
 
         params, cache, overlap = self.params, self.cache, self.variant == "overlapped"
         check_id_dtype("ids", ids)
         check_shape("ids", ids, (cache.rows,))
         check_device(params.head.device, ids=ids)
-        tables = {"tokens": params.tokens, "positions": params.positions[: cache.capacity]}
-        x = embedding.embed(ids=ids.contiguous(), lengths=cache.lengths, **tables)
+        x = self.embed(ids, cache.lengths)
+        cache.lengths += 1
 
         def attend_whole(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             """cuBLAS cannot merge the splits of a head's keys."""
-            attended = attention.attend(q, k, v, *cache.layers[layer], lengths=cache.lengths, splits=1, overlap=False)
-            return attended.out.view(q.shape)
+            return attention.attend(q, k, v, *cache.layers[layer], cache.lengths, splits=1).out.view(q.shape)
 
         def attend_split(layer: int, qkv: Tensor) -> attention.Attended:
             (q, k, v), (keys, values) = qkv.chunk(3, 1), cache.layers[layer]
             splits = attention.split_count(keys)
-            return attention.attend(q, k, v, keys, values, lengths=cache.lengths, splits=splits, overlap=overlap)
+            return attention.attend(q, k, v, keys, values, cache.lengths, splits=splits, overlap=overlap)
 
         def project(x: Any, projection: Projection, **parts: Any) -> tuple[Tensor, Tensor]:
             """The residual stream and the logits stay in fp32."""

@@ -143,7 +143,15 @@ def split_count(keys: Tensor) -> int:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, *, lengths: Tensor, splits: int, overlap: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    *,
+    splits: int,
+    overlap: bool = False,
 ) -> Attended:
     """`q`, `k` and `v` hold a dense row of D for each of the cache's, a like stride apart. `lengths` counts them."""
     rows, heads, capacity, head_dim = keys.shape

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt1_kernels.common.rows import columns, piece_width
+from gpt1_kernels.common.rows import columns, load_rows, piece_width, store_piece
 from gpt1_kernels.ops.decode.attention import Attended, load_merged
 from gpt1_kernels.ops.decode.overlap import await_inputs, launch_options
 from gpt1_kernels.ops.gelu.kernel import _gate as gelu_gate
@@ -27,16 +27,6 @@ def _candidates(a: Any) -> dict[str, Any]:
     # Left to itself ptxas saves registers by making loads wait for one another. Given a limit, it spends up to that.
     nvidia = config | {"maxnreg": 168 if a.lse is None else 255} | launch_options(a.OVERLAP)
     return {"interpreter": [{"BLOCK_N": 128}], "amd": [config], "other": [nvidia]}
-
-
-@triton.jit
-def _load(starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tuple:
-    """The rows that begin at `starts`, [BLOCK_N, 1], as fp32 pieces of [BLOCK_N, PIECE]. Zero past their end."""
-    pieces: tl.tuple = ()
-    for i in tl.static_range((WIDTH + PIECE - 1) // PIECE):
-        column = columns(i, PIECE)
-        pieces += (tl.load(starts + column, live & (column < WIDTH), other=0.0).to(tl.float32),)
-    return pieces
 
 
 @triton.jit
@@ -86,18 +76,19 @@ def decode_linear_kernel(
     live = output < OUTPUTS
     # Vectors are loaded in the weights' shape, and so arrive in their layout; a thread's repeats are merged. Otherwise
     # the compiler sends each piece of the weights through shared memory, and waits for one before it loads the next.
-    same = tl.zeros((BLOCK_N, 1), tl.int64)
-    weights = _load(weight + output.to(tl.int64)[:, None] * INPUTS, live[:, None], INPUTS, PIECE)
+    same, always = tl.zeros((BLOCK_N,), tl.int64), tl.full((BLOCK_N,), True, tl.int1)
+    weights = load_rows(weight, output, live, INPUTS, PIECE)
     shift = 0.0 if bias is None else tl.load(bias + output, live, other=0.0).to(tl.float32)
     if norm_weight is not None:
-        gains, offsets = _load(norm_weight + same, True, INPUTS, PIECE), _load(norm_bias + same, True, INPUTS, PIECE)
+        gains = load_rows(norm_weight, same, always, INPUTS, PIECE)
+        offsets = load_rows(norm_bias, same, always, INPUTS, PIECE)
     await_inputs(OVERLAP)
 
     skip = 0.0 if residual is None else tl.load(residual + row * OUTPUTS + output, live, other=0.0).to(tl.float32)
     if lse is None:
-        pieces = _load(x + row * INPUTS + same, True, INPUTS, PIECE)
+        pieces = load_rows(x, row + same, always, INPUTS, PIECE)
     else:
-        pieces = load_merged(x, lse, row + same, INPUTS, PIECE, HEADS, SPLITS)
+        pieces = load_merged(x, lse, row + same[:, None], INPUTS, PIECE, HEADS, SPLITS)
     if norm_weight is not None:
         pieces = _layer_norm(pieces, gains, offsets, INPUTS, PIECE, EPS)
 
@@ -111,8 +102,7 @@ def decode_linear_kernel(
     if norm_weight is not None:  # noqa: SIM102 (this test is made when compiling, and the next when running)
         if block == 0:
             for i in tl.static_range(len(pieces)):
-                column = columns(i, PIECE)
-                tl.store(normed + row * INPUTS + same + column, pieces[i], (column < INPUTS) & (output[:, None] == 0))
+                store_piece(normed, row + same, output == 0, i, pieces[i], INPUTS)
 
 
 def linear(
