@@ -1,7 +1,5 @@
 """The cache that a model's `forward` takes."""
 
-from torch import Tensor
-
 from gpt1.model.inputs import Inputs
 from gpt1_kernels.decode import Cache
 
@@ -21,6 +19,3 @@ class KVCache(Cache):
             raise ValueError(f"the input has {rows} rows; the cache has {self.rows}")
         positions = self.advance(inputs.shape[-1], inputs.key_mask)
         return inputs._replace(position_ids=positions) if inputs.position_ids is None else inputs
-
-    def attend(self, layer: int, *qkv: Tensor) -> Tensor:  # type: ignore[override]
-        return super().attend(layer, *(qkv[0].unbind(2) if len(qkv) == 1 else qkv))

@@ -1,6 +1,7 @@
 """The choice among three ways to run a step: the decode kernels, PyTorch's ops on a CPU, and the model's modules."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 from gpt1.generate.kernels import GraphedDecoder, kernel_decoder
 from gpt1.generate.modules import ModuleDecoder, evaluating, why_call
 from gpt1.model import LanguageModel
-from gpt1.model.fusion import read_block
-from gpt1.model.plain import obstacle, tell
+from gpt1.model.fusion import read_gpt_block, read_stack
+from gpt1.model.plain import obstacle_in, tell
 from gpt1_kernels.decode import CpuDecoder, KernelDecoder, ModelParams, can_use_kernels
 from gpt1_kernels.support import compute_dtype
 
@@ -37,21 +38,15 @@ def read_model(model: LanguageModel, device: torch.device) -> ModelParams | str:
     if cause := why_call(model):
         return cause
     backbone = model.transformer
-    tokens, positions = backbone.tokens_embed, backbone.positions_embed
-    named_blocks = {f"block {layer}": block for layer, block in enumerate(backbone.h)}
-    if cause := obstacle(tokens_embed=tokens, positions_embed=positions, drop=backbone.drop, **named_blocks):
-        return cause
-    blocks, configs = [], set()
+    for name, kind in ("tokens_embed", nn.Embedding), ("positions_embed", nn.Embedding), ("drop", nn.Dropout):
+        if cause := obstacle_in(name, getattr(backbone, name), kind):
+            return cause
     with evaluating(model):  # so that dropout rates make no difference
-        for block in backbone.h:
-            found = read_block(block, model.config.afn)
-            if isinstance(found, str):
-                return found
-            blocks.append(found[0])
-            configs.add(found[1])
-    if len(configs) != 1:
-        return "the blocks' heads or epsilons differ"
-    params = ModelParams(tokens.weight, positions.weight, blocks, model.lm_head.weight, configs.pop())
+        stack = read_stack(backbone.h, partial(read_gpt_block, afn=model.config.afn))
+    if isinstance(stack, str):
+        return stack
+    tables = backbone.tokens_embed.weight, backbone.positions_embed.weight
+    params = ModelParams(*tables, stack.blocks, model.lm_head.weight, stack.config)
     if not params.is_decodable():
         return "a block has an adapter, a replaced layer, or an activation other than GELU"
     if any(type(tensor) not in (nn.Parameter, Tensor) or tensor.device != device for tensor in params.tensors()):

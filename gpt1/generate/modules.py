@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from gpt1.generate.cache import KVCache
 from gpt1.generate.graph import Graphed
-from gpt1.model import LanguageModel
 from gpt1.hf.habits import TransformersHabits
+from gpt1.model import LanguageModel
 from gpt1.model.plain import is_hooked, obstacle
 
 _FEWEST_STEPS_TO_CAPTURE = 8  # a capture costs a few plain steps

@@ -137,8 +137,3 @@ def read_dropout(parent: nn.Module, name: str) -> float:
 
 def dropout_p(dropout: nn.Dropout) -> float:
     return dropout.p if dropout.training else 0.0
-
-
-def read_block(block: nn.Module, afn: str) -> BlockArguments | str:
-    found = read_stack([block], lambda each: read_gpt_block(each, afn=afn))
-    return found if isinstance(found, str) else (found.blocks[0], found.config)
