@@ -340,7 +340,7 @@ def test_the_two_losses_and_the_dev_figures_are_logged_and_drawn(kind, finetune,
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["classification", "choice"])
 def test_a_graphed_run_in_the_gpus_16_bits_follows_a_cpus(kind, finetune, tmp_path):
-    options = {"count": 8, "dev": examples(kind, 8, seed=1), "batch_size": 1, "lr": 1e-3, "dropout": 0, "epochs": 1}
+    options = {"count": 32, "dev": examples(kind, 8, seed=1), "batch_size": 4, "lr": 1e-3, "dropout": 0, "epochs": 1}
     for device in "cpu", "cuda":
         finetune(kind, device, device=device, **options)
     for name in "task_loss", "lm_loss":
