@@ -29,25 +29,14 @@ def reproduce(
     micro_batch_size: Annotated[int | None, Option(help="Examples at a time; by default, what should fit.")] = None,
 ) -> None:
     """Fine-tune on the paper's tasks with its settings, and print the medians. The same command continues the work."""
+    options = dict(locals())  # each flag has the name of the Python argument
     chosen_seeds = _numbers("seeds", seeds)
     if chosen_seeds and "," not in seeds:
         check_range("seeds", chosen_seeds[0], 1, _MAX_SEEDS)
         chosen_seeds = list(range(chosen_seeds[0]))
-    reproduction.reproduce(
-        data.expanduser(),
-        out.expanduser(),
-        model=model,
-        tasks=tasks.replace(",", " ").split(),
-        seeds=chosen_seeds,
-        transfer_layers=_numbers("transfer_layers", transfer_layers),
-        ablate_lm=ablate_lm,
-        epochs=epochs,
-        limit=limit,
-        encoding=encoding,
-        device=device,
-        precision=precision,
-        micro_batch_size=micro_batch_size,
-    )
+    options |= {"data": data.expanduser(), "out": out.expanduser(), "tasks": tasks.replace(",", " ").split()}
+    options |= {"seeds": chosen_seeds, "transfer_layers": _numbers("transfer_layers", transfer_layers)}
+    reproduction.reproduce(**options)
 
 
 def _numbers(name: str, text: str) -> list[int]:

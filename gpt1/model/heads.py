@@ -59,9 +59,6 @@ class TaskModel(nn.Module):
         lm_loss = lm_loss / next_tokens
         return {"loss": loss + lm_weight * lm_loss, "task_loss": loss, "lm_loss": lm_loss}
 
-    def loss(self, batch: Mapping[str, Tensor], examples: int, next_tokens: int, lm_weight: float) -> Tensor:
-        return self.losses(batch, examples, next_tokens, lm_weight)["loss"]
-
     def _hidden(self, batch: Mapping[str, Tensor]) -> Tensor:
         return self.gpt.transformer(batch["input_ids"], document_ids=batch["document_ids"]).last_hidden_state
 

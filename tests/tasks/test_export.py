@@ -3,6 +3,7 @@
 import dataclasses
 import random
 
+import ftfy
 import pytest
 import torch
 
@@ -58,6 +59,12 @@ def assert_agree(predictor, pipeline, inputs, **options):
 def test_a_classifier_gives_our_labels_and_probabilities(tokenizer, tmp_path, batch_size):
     predictor = saved(tmp_path, tokenizer, tasks.Task("classification", "text", labels=("Très bien", "0", "no")))
     assert_agree(predictor, exported(tmp_path, truncation=True), texts(20) + AWKWARD, batch_size=batch_size)
+
+
+def test_text_that_needs_repair_agrees_once_ftfy_has_seen_it(tokenizer, tmp_path):
+    predictor, broken = saved(tmp_path, tokenizer), ["the catâ€™s mat", "cat &amp; dog", "ﬁne", "ｃat", "a\x12t"]
+    ids = exported(tmp_path).tokenizer(list(map(ftfy.fix_text, broken)), add_special_tokens=False)["input_ids"]
+    assert ids == predictor.tokenizer.encode_batch(broken)
 
 
 def test_pairs_get_the_delimiter_and_are_cut_alike(tokenizer, tmp_path):

@@ -46,6 +46,21 @@ def test_copies_of_an_example_lie_on_one_side(kind):
     assert (len(held), len(trained)) == (10, 40)
 
 
+def test_pairs_that_share_one_text_lie_on_one_side():
+    texts = random_texts(450)
+    chains = zip(texts[::3], texts[1::3], texts[2::3], strict=True)
+    rows = [Example(pair, "no") for a, b, c in chains for pair in ((a, b), (c, b), (c, c + " a"))]
+    splits = read_splits(KINDS["entailment"], rows)
+    held, trained = ({text for one in part for text in one.texts} for part in (splits.dev["held_out"], splits.train))
+    assert len(splits.dev["held_out"]) == 90 and held.isdisjoint(trained)
+
+
+def test_a_few_fixed_hypotheses_are_all_trained_on():
+    rows = [Example((text, f"about {WORDS[n % 10]}"), "no") for n, text in enumerate(random_texts(200))]
+    splits = read_splits(KINDS["entailment"], rows)
+    assert (len(splits.dev["held_out"]), len({one.texts[1] for one in splits.train})) == (40, 10)
+
+
 def test_without_copies_the_rows_are_drawn_one_by_one():
     rows = [Example((text,), "no", id=number) for number, text in enumerate(random_texts(50))]
     held = [one.id for one in read_splits(KINDS["classification"], rows).dev["held_out"]]

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 HELD_OUT = 0.2  # of Story Cloze's 1,871 stories, the 374 that the 2018 release holds out
 MOST_HELD_OUT = 5000
+_ENOUGH_TO_SCORE = 20  # groups of linked pairs
 
 
 class Splits(NamedTuple):
@@ -46,7 +47,7 @@ def read_splits(
     else:
         devs = {"dev": read(task, dev, task.dev[0] if has_splits(task, dev) else None, encoding=encoding)}
     if not devs:
-        held = _hold_out([_text_key(task, example) for example in train] if by_text else range(len(train)))
+        held = _hold_out_by_text(task, train) if by_text else _hold_out(range(len(train)))
         log.warning("held out %d of the %d training examples, to pick the best epoch", len(held), len(train))
         devs = {"held_out": [example for index, example in enumerate(train) if index in held]}
         train = [example for index, example in enumerate(train) if index not in held]
@@ -67,6 +68,33 @@ def scored_splits(task: Task, data: Data, names: Sequence[str], encoding: str | 
     return splits
 
 
+def _hold_out_by_text(task: Task, examples: list[Example]) -> set[int]:
+    """Pairs that share even one text stay together, since that text alone often gives the label away.
+
+    Where a few texts link nearly all the pairs, as fixed hypotheses do, only equal pairs can.
+    """
+    keys = [_text_key(task, example) for example in examples]
+    if task.kind in ("entailment", "similarity") and len(set(linked := _linked(keys))) > 1:
+        held = _hold_out(linked)
+        if len({linked[row] for row in held}) >= _ENOUGH_TO_SCORE:
+            return held
+    return _hold_out(keys)
+
+
+def _linked(pairs: list[tuple[str, ...]]) -> list[str]:
+    """For each pair, one text that stands for all the pairs that shared texts connect it with (union-find)."""
+    parents: dict[str, str] = {}
+
+    def root(text: str) -> str:
+        while (parent := parents.setdefault(text, text)) != text:
+            parents[text], text = parents[parent], parent
+        return text
+
+    for first, second in pairs:
+        parents[root(second)] = root(first)
+    return [root(first) for first, _ in pairs]
+
+
 def _hold_out(keys: Sequence[Hashable]) -> set[int]:
     """The rows to hold out, which are the same for every --seed. Those with equal keys stay together."""
     by_key: dict[Hashable, list[int]] = {}
@@ -82,7 +110,7 @@ def _hold_out(keys: Sequence[Hashable]) -> set[int]:
     return held or set(min(groups, key=len))
 
 
-def _text_key(task: Task, example: Example) -> Hashable:
+def _text_key(task: Task, example: Example) -> tuple[str, ...]:
     """Without what a model ignores: case, spacing, and the order of a symmetric pair or of the choices."""
     texts, choices = (["".join(text.casefold().split()) for text in part] for part in (example.texts, example.choices))
     return *(sorted(texts) if task.kind == "similarity" else texts), *sorted(choices)

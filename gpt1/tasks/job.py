@@ -1,1 +1,0 @@
-from gpt1.tasks.finetuning.job import TaskJob  # noqa: F401

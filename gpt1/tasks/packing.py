@@ -1,1 +1,0 @@
-from gpt1.tasks.predicting.packing import pack  # noqa: F401

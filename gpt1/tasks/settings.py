@@ -1,1 +1,0 @@
-from gpt1.tasks.finetuning.settings import Settings  # noqa: F401

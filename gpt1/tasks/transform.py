@@ -1,1 +1,0 @@
-from gpt1.tasks.predicting.sequences import Encoded  # noqa: F401
