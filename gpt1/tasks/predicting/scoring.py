@@ -116,7 +116,7 @@ def _figures(task: Task, pairs: list[tuple[Example, Prediction]], name: str) -> 
 
 def print_scores(console: Console, task: Task, scores: Scores) -> None:
     """The table of metrics, whatever should qualify them, and the figures of each class where there are any."""
-    rows = {}
+    rows: Scores = {}
     for split, figures in scores.items():
         rows |= {split: figures} | ({f"{split}, unseen": figures["unseen"]} if "unseen" in figures else {})
     names = dict.fromkeys([task.metric, "majority_score", "paper", *task.metrics])

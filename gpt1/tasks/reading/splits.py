@@ -107,7 +107,8 @@ def _hold_out(keys: Sequence[Hashable]) -> set[int]:
     for number in np.random.RandomState(0).permutation(len(groups)):
         if len(held) + len(groups[number]) <= room:
             held.update(groups[number])
-    return held or set(min(groups, key=len))
+    smallest = min(groups, key=len)
+    return held or set(smallest)
 
 
 def _text_key(task: Task, example: Example) -> tuple[str, ...]:
