@@ -18,10 +18,12 @@ OPS = ["attention", "causal_attention", "bias_gelu", "residual_layer_norm", "lin
 NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
 SMALL_MODEL = gpt1.Config(vocab_size=100, n_positions=70, n_embd=48, n_layer=3, n_head=2, **NO_DROPOUT)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
-each_op = pytest.mark.parametrize("op", OPS)
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
 attention_kernels = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0), reason="attention runs on SDPA here"
+)
+each_op = pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=[attention_kernels] * ("attention" in op)) for op in OPS]
 )
 
 
@@ -95,21 +97,60 @@ def model_gradients(model, ids, dtype, **masks):
     return grads
 
 
+class RoundsAsFlashAttention(torch.autograd.Function):
+    """Attention in fp32, rounded where any flash attention rounds: delta, too, comes from the rounded output."""
+
+    @staticmethod
+    def forward(ctx, qkv, masks):
+        with torch.autocast(DEVICE.type, enabled=False):
+            weights = reference.attention_weights(qkv.float(), **masks)
+            out = reference.weigh_values(weights.to(qkv.dtype).float(), qkv.float()).to(qkv.dtype)
+        ctx.save_for_backward(qkv, weights, out)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        qkv, weights, out = ctx.saved_tensors
+        q, k, v, out, grad = (x.float().transpose(1, 2) for x in (*qkv.unbind(2), out, grad))
+        delta = (grad * out).sum(-1, keepdim=True)
+        grad_scores = (weights * (grad @ v.mT - delta)).to(qkv.dtype).float() * q.shape[-1] ** -0.5
+        grads = grad_scores @ k, grad_scores.mT @ q, weights.to(qkv.dtype).float().mT @ grad
+        return torch.stack(grads, 2).transpose(1, 3).to(qkv.dtype), None
+
+
+def round_as_flash_attention(attn, masks):
+    """Replaces what lies between the module's two projections."""
+    made = []
+    attn.c_attn.register_forward_hook(lambda _, __, qkv: made.append(qkv.unflatten(-1, (3, attn.n_head, -1))))
+    attn.c_proj.register_forward_pre_hook(lambda *_: RoundsAsFlashAttention.apply(made.pop(), masks).flatten(-2))
+
+
 def assert_model_is_accurate(config, ids, dtype, cast_weights=False, **masks):
-    """Against float64: twice eager's error over all gradients, and three times for any one, with Q, K and V apart."""
+    """Against float64: twice eager's error over all gradients, and three times for any one, with Q, K and V apart.
+
+    Q's may instead be three times that of a model which rounds as flash attention does. Where keys and values share
+    an offset, the rounding of delta does not cancel in it, as it does under CUDA's autocast, whose softmax is fp32.
+    """
     eager = gpt1.GPT(config, fused=False).to(DEVICE)
     for parameter in eager.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)  # no gain of one or bias of zero to hide behind
     eager.to(dtype if cast_weights else torch.float32)
-    fused, exact = copy.deepcopy(eager), copy.deepcopy(eager).double()
+    fused, flash, exact = copy.deepcopy(eager), copy.deepcopy(eager), copy.deepcopy(eager).double()
     fused.transformer.fused = True
+    for block in flash.transformer.h:
+        round_as_flash_attention(block.attn, masks)
     true = model_gradients(exact, ids, None, **masks)
-    ours, theirs = (
-        {name: float((grad - true[name]).norm()) for name, grad in grads.items()}
-        for grads in (model_gradients(model, ids, None if cast_weights else dtype, **masks) for model in (fused, eager))
-    )
+
+    def errors(model):
+        grads = model_gradients(model, ids, None if cast_weights else dtype, **masks)
+        return {name: float((grad - true[name]).norm()) for name, grad in grads.items()}
+
+    ours, theirs = errors(fused), errors(eager)
     assert torch.tensor(list(ours.values())).norm() <= 2 * torch.tensor(list(theirs.values())).norm()
-    assert not [name for name in true if not ours[name] <= 3 * theirs[name]]
+    for name, error in errors(flash).items():
+        if "c_attn" in name and name.endswith(" 0"):
+            theirs[name] = max(theirs[name], error)
+    assert not {name: ours[name] / theirs[name] for name in true if not ours[name] <= 3 * theirs[name]}
 
 
 def _bits(p, site, rows, width, seed):

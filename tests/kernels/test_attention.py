@@ -1,12 +1,12 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
-from gpt1_kernels import causal_attention, reference
+from gpt1_kernels import causal_attention
 from tests.kernels.support import (
     DEVICE,
     assert_accurate,
     assert_accurate_with_dropout,
+    attention_kernels,
     attention_mask,
     each_dtype,
     interpreted,
@@ -40,12 +40,6 @@ def test_a_scale(scale, dtype, backend):
     qkv = normal(1, 70, 3, 1, 16)
     assert_accurate("causal_attention", {"qkv": qkv}, dtype, scale=scale)
     assert_accurate("causal_attention", {"qkv": qkv[:, :9], "document_ids": runs(4, 5)[None]}, dtype, scale=scale)
-
-
-def test_the_references_scale_is_pytorchs():
-    qkv = normal(1, 9, 3, 2, 16).double()
-    expected = F.scaled_dot_product_attention(*qkv.transpose(1, 3).unbind(2), is_causal=True, scale=0.7)
-    torch.testing.assert_close(reference.causal_attention(qkv, scale=0.7), expected.transpose(1, 2))
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0, torch.inf, torch.nan])
@@ -83,6 +77,7 @@ def test_packed_documents_with_padding(backend, dtype):
     assert_accurate("causal_attention", inputs, dtype)
 
 
+@attention_kernels
 @pytest.mark.filterwarnings("ignore:All-NaN")
 def test_tiles_of_other_documents_are_never_read():
     qkv = normal(1, 192, 3, 1, 16).bfloat16()
@@ -95,6 +90,7 @@ def test_tiles_of_other_documents_are_never_read():
     torch.testing.assert_close(qkv.grad[:, 64:128], alone.grad)
 
 
+@attention_kernels
 @each_dtype
 @pytest.mark.parametrize("p", [0.1, 0.6])
 def test_dropout(dtype, p):

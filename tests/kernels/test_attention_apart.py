@@ -173,3 +173,14 @@ def test_a_packed_bidirectional_gradient_and_its_bias_sums(masked):
 def test_bad_input_is_named(change, words, backend):
     with pytest.raises((ValueError, TypeError), match=words):
         attention(**apart(1, 9, 2, 16) | change)
+
+
+@pytest.mark.gpu
+@attention_kernels
+@pytest.mark.parametrize("documents", [3, pytest.param(32, marks=pytest.mark.large)])
+def test_berts_heads_on_a_packed_row(documents):
+    longest, heads = (64, 1) if documents == 3 else (128, 12)
+    ids = runs(*torch.randint(longest // 2, longest + 1, (documents,)).tolist())[None]
+    mask = attention_mask(1, ids.shape[1], heads, torch.bfloat16, 0.3, causal=False, max_document_length=longest)
+    inputs = apart(*ids.shape, heads, 64) | {"document_ids": ids}
+    assert_accurate_with_dropout("attention", inputs, torch.bfloat16, 0.3, mask, max_document_length=longest)

@@ -10,9 +10,11 @@ from tests.kernels.support import (
     DEVICE,
     assert_accurate,
     assert_accurate_with_dropout,
+    attention_kernels,
     attention_mask,
     inputs_for,
     normal,
+    runs,
 )
 
 MOST = 3  # candidates in any one list
@@ -42,7 +44,9 @@ def pick(monkeypatch):
 
 
 @pytest.mark.parametrize("rank", range(MOST))
-@pytest.mark.parametrize("op", ["causal_attention", "bias_gelu", "residual_layer_norm"])
+@pytest.mark.parametrize(
+    "op", [pytest.param("causal_attention", marks=attention_kernels), "bias_gelu", "residual_layer_norm"]
+)
 def test_each_candidate(pick, op, rank):
     pick(rank)
     inputs = {"qkv": normal(1, 128, 3, 1, 64)} if op == "causal_attention" else inputs_for(op, 1, 21, 768)
@@ -61,6 +65,7 @@ def test_each_candidate_of_the_loss(pick, rank, monkeypatch):
     assert_accurate("linear_cross_entropy", inputs_for("linear_cross_entropy", 1, 3, 16, 40_478), torch.bfloat16)
 
 
+@attention_kernels
 @pytest.mark.parametrize("rank", range(MOST))
 def test_each_candidate_of_attention_with_dropout(pick, rank):
     pick(rank)
@@ -68,6 +73,7 @@ def test_each_candidate_of_attention_with_dropout(pick, rank):
     assert_accurate_with_dropout("causal_attention", {"qkv": normal(1, 192, 3, 1, 64)}, torch.bfloat16, 0.3, mask)
 
 
+@attention_kernels
 @pytest.mark.parametrize(("length", "size"), [(1, 16), (31, 16), (33, 16), (96, 16), (150, 16), (150, 128)])
 def test_half_tiles_of_queries_with_masks_and_dropout(pick, length, size):
     pick(0, "mma.sync")
@@ -79,3 +85,13 @@ def test_half_tiles_of_queries_with_masks_and_dropout(pick, length, size):
     }
     mask = attention_mask(2, length, 2, torch.float16, 0.3)
     assert_accurate_with_dropout("causal_attention", inputs, torch.float16, 0.3, mask)
+
+
+@attention_kernels
+@pytest.mark.parametrize(("rank", "family"), [(0, None), (1, None), (0, "mma.sync")])
+def test_each_candidate_of_bidirectional_attention_on_a_packed_row(pick, rank, family):
+    pick(rank, family)
+    inputs = {name: normal(1, 200, 1, 64) for name in "qkv"}
+    inputs |= {"document_ids": runs(40, 60, 64, 36)[None], "key_mask": normal(1, 200) < 1}
+    mask = attention_mask(1, 200, 1, torch.bfloat16, 0.3, causal=False, max_document_length=64)
+    assert_accurate_with_dropout("attention", inputs, torch.bfloat16, 0.3, mask, max_document_length=64)

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 import gpt1
 import gpt1_kernels
-from tests.kernels.support import DEVICE, as_leaves, ids_below, inputs_for
+from tests.kernels.support import DEVICE, as_leaves, attention_kernels, ids_below, inputs_for
 
 pytestmark = pytest.mark.unchecked
 
@@ -47,6 +47,7 @@ def test_eager_calls_go_round_the_custom_ops():
     assert not recorder.calls
 
 
+@attention_kernels
 def test_every_custom_op_passes_opcheck(monkeypatch):
     with monkeypatch.context() as patch, Recorder() as recorder:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
@@ -108,3 +109,17 @@ def test_compiled_autograd_gives_the_same_gradients():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     torch.testing.assert_close([param.grad for param in model.parameters()], list(expected))
+
+
+def test_an_encoders_ops_compile_as_one_graph_for_any_length(backend):
+    def chain(tokens, token_types, bias, ids, document_ids):
+        x = gpt1_kernels.embedding(ids, tokens, token_types=token_types, padding_idx=0)
+        heads = x.unflatten(-1, (1, 16))
+        x = gpt1_kernels.attention(heads, 2 * heads, heads + 1, document_ids=document_ids, max_document_length=3)
+        return gpt1_kernels.linear_cross_entropy(x.flatten(2), tokens, ids, bias=bias)
+
+    leaves = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in [(30, 16), (2, 16), (30,)]]
+    compiled = torch.compile(chain, fullgraph=True, backend="aot_eager")
+    for length in (11, 14):
+        ids = ids_below(30, 1, length), torch.arange(length, device=DEVICE)[None] // 3
+        torch.testing.assert_close(*[torch.autograd.grad(call(*leaves, *ids), leaves) for call in (chain, compiled)])

@@ -26,7 +26,7 @@ def test_the_generator_is_tritons_philox():
     assert torch.equal(out[0], out[1]) and len(out[0].unique()) == 256
 
 
-@pytest.mark.parametrize("op", ["causal_attention", "residual_layer_norm", "embedding"])
+@pytest.mark.parametrize("op", ["attention", "causal_attention", "residual_layer_norm", "embedding"])
 def test_masks_differ_between_calls_and_repeat_with_the_seed(op):
     inputs, pairs = inputs_for(op, 1), []
     for _ in range(2):

@@ -52,8 +52,9 @@ def test_inputs_far_from_zero():
 
 
 @pytest.mark.gpu
-def test_the_models_own_size():
-    assert_accurate(16_384 + 3, 768, 3072)
+@pytest.mark.parametrize("rows", [128 + 3, pytest.param(16_384 + 3, marks=pytest.mark.large)])
+def test_the_models_own_width(rows):
+    assert_accurate(rows, 768, 3072)
 
 
 @pytest.mark.parametrize("cast_weights", [False, True], ids=["autocast", "cast"])

@@ -124,6 +124,7 @@ def last_program_only(monkeypatch):
 
 
 @pytest.mark.unchecked
+@pytest.mark.large
 @pytest.mark.parametrize("op", ["causal_attention", "bias_gelu", "residual_layer_norm"])
 def test_offsets_past_2_to_the_31(op, last_program_only):
     shape = (700_000, 16, 3, 1, 64) if op == "causal_attention" else (2**22 + 64, 512)

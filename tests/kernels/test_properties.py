@@ -29,7 +29,7 @@ def restrided(x, random):
 def test_shapes_and_strides(op, batch, length, width, vocab, dtype, random):
     torch.manual_seed(random.getrandbits(32))
     inputs = inputs_for(op, batch, length, 2 * width, vocab)
-    if op == "causal_attention" and random.random() < 0.5:
+    if "attention" in op and random.random() < 0.5:
         inputs["key_mask"] = normal(batch, length) < 1
         inputs["document_ids"] = (ids_below(20, batch, length) == 0).cumsum(1)
     inputs = {name: restrided(x.to(dtype) if x.is_floating_point() else x, random) for name, x in inputs.items()}

@@ -35,18 +35,16 @@ def variants_over_lengths(lengths):
 
 
 def attention_spills(gpu, dtype, dropout_p, head_size):
-    """The spilled bytes of every candidate of the three passes, with and without a mask and a ragged last tile."""
+    """The spilled bytes of every candidate of the three passes, for each mask, and with a ragged last tile."""
     from gpt1_kernels.ops.attention import backward, forward, spans
 
     spills = {}
-    for length, masked in itertools.product([512, 500], [False, True]):
+    for length, masked, causal in itertools.product([512, 500], [False, True], [True, False]):
         with stand_in(gpu, try_all=True) as driver, counting(driver) as ledger:
             qkv = torch.empty(64, length, 3, 768 // head_size, head_size, dtype=dtype)
             seen = spans.make_spans(torch.ones(64, length) if masked else None, None)
-            shared, dropout = (
-                {"qkv": qkv, "spans": seen, "sm_scale": head_size**-0.5},
-                Dropout.draw(dropout_p, qkv.device),
-            )
+            shared = {"qkv": qkv, "spans": seen, "sm_scale": head_size**-0.5, "causal": causal}
+            dropout = Dropout.draw(dropout_p, qkv.device)
             output = forward.forward(dropout=dropout, **shared)
             for sum_bias in (True, False):
                 backward.backward(
@@ -54,7 +52,7 @@ def attention_spills(gpu, dtype, dropout_p, head_size):
                 )
         for name, entry in ledger.entries.items():
             if name.startswith("attention"):
-                spills[f"{name} {length=} {masked=}"] = machine_code.read(entry.last.binary).spill_bytes
+                spills[f"{name} {length=} {masked=} {causal=}"] = machine_code.read(entry.last.binary).spill_bytes
     return spills
 
 

@@ -18,24 +18,35 @@ from gpt1_kernels.runtime import devices
 from gpt1_kernels.runtime.launch import kernel
 
 _KEY = ("KEEP_THRESHOLD", "WIDTH", "PIECE")
+_MOST_STAGED = 90 * 1024  # bytes; an RTX card gives a program 99 KB of shared memory
 
 
-def _candidates(a: Any) -> dict[str, Any]:
-    """A thread takes 8 columns of each piece. Up to 1,024 columns a row is then one warp's, and needs no barrier."""
+def _candidates(a: Any, *inputs: Tensor | None) -> dict[str, Any]:
+    """A thread takes 8 columns of each piece. Up to 1,024 columns a row is then one warp's, and needs no barrier.
+
+    All but one of the stages hold a tile of each of the `inputs` in shared memory.
+    """
 
     def config(warps: int, stages: int) -> dict[str, int]:
         return {"ROWS": max(warps * 256 // a.PIECE, 1), "STAGES": stages, "num_warps": max(warps, a.PIECE // 256)}
 
     if a.WIDTH > 1024:  # staging such rows would fill the shared memory
         return {"interpreter": [{"ROWS": 16, "STAGES": 1}], "other": [config(4, 1)]}
+    tile = config(4, 1)["ROWS"] * triton.cdiv(a.WIDTH, a.PIECE) * a.PIECE
+    stage_bytes = tile * sum(x.dtype.itemsize for x in inputs if x is not None)
     return {
         "interpreter": [{"ROWS": 128, "STAGES": 1}],
         "amd": [config(8, 1) | {"num_warps": 4}],
-        "other": [config(4, 3), config(4, 4), config(4, 1)],
+        "other": [config(4, stages) for stages in (3, 4, 1) if (stages - 1) * stage_bytes <= _MOST_STAGED],
     }
 
 
-@kernel(grid=lambda a: (a.programs,), candidates=_candidates, key=_KEY, writes=("out", "sum_out", "x_hat", "rstd"))
+@kernel(
+    grid=lambda a: (a.programs,),
+    candidates=lambda a: _candidates(a, a.x, a.residual),
+    key=_KEY,
+    writes=("out", "sum_out", "x_hat", "rstd"),
+)
 @triton.jit(do_not_specialize=["site", "rows", "programs"])
 def layer_norm_forward_kernel(
     x: tl.tensor,
@@ -121,7 +132,12 @@ def _store_sums(sums: tl.tensor, pieces: tl.tuple, WIDTH: tl.constexpr) -> None:
         tl.store(sums + column, tl.sum(pieces[i], 0)[None, :], column < WIDTH)
 
 
-@kernel(grid=lambda a: (a.programs,), candidates=_candidates, key=_KEY, writes=("grad_x", "grad_residual", "partial"))
+@kernel(
+    grid=lambda a: (a.programs,),
+    candidates=lambda a: _candidates(a, a.grad, a.grad_sum, a.x_hat),
+    key=_KEY,
+    writes=("grad_x", "grad_residual", "partial"),
+)
 @triton.jit(do_not_specialize=["site", "rows", "programs"])
 def layer_norm_backward_kernel(
     grad: tl.tensor,
