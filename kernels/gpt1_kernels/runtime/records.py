@@ -73,12 +73,12 @@ class Layout:
         return f"(None if {fields[hints.index(Tensor)]} is None else {rebuilt})" if may_be_none else rebuilt
 
 
-def launcher(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def launcher(function: Callable[_Arguments, _Result], op_name: str | None = None) -> Callable[_Arguments, _Result]:
     """Mark a function that launches kernels. It takes keywords, and returns a new tensor or a record of them.
 
-    It runs below autocast and autograd. Dynamo cannot trace it, so it is also the custom op `torch.ops.gpt1.<name>`.
-    That wrapper costs several launches' worth of host time, so eager calls go round it. The function is its own fake
-    implementation: on fake tensors, launches are skipped.
+    It runs below autocast and autograd. Dynamo cannot trace it, so it is also a custom op in `torch.ops.gpt1`,
+    under `op_name` or its own name. That wrapper costs several launches' worth of host time, so eager calls go round
+    it. The function is its own fake implementation: on fake tensors, launches are skipped.
     """
     hints = typing.get_type_hints(function)
     returned = hints.pop("return")
@@ -94,7 +94,7 @@ def launcher(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
     takes = ["Tensor?[] tensors", *(f"{kind} constant_{i}" for i, kind in enumerate(inputs.constant_types))]
     gives = ["Tensor"] if outputs is None else ["Tensor?"] * outputs.tensor_count
     schema = f"({', '.join(takes)}) -> ({', '.join(gives)})"
-    op = torch.library.custom_op(f"gpt1::{function.__name__}", flat, mutates_args=(), schema=schema)
+    op = torch.library.custom_op(f"gpt1::{op_name or function.__name__}", flat, mutates_args=(), schema=schema)
     op.register_fake(flat)
 
     @functools.wraps(function)
