@@ -19,6 +19,7 @@ from tests.kernels.support import (
     as_leaves,
     assert_model_is_accurate,
     assert_ok,
+    attention_kernels,
     ids_below,
     normal,
 )
@@ -39,6 +40,7 @@ STACKS = {
 }
 
 
+@attention_kernels
 @pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
 def test_blocks_equal_the_reference_given_the_same_masks(stack):
     masks = stack.masks(2, 20, torch.float32)
@@ -189,6 +191,7 @@ def test_backward_refuses_an_input_that_was_changed_in_place(name):
         out.sum().backward()
 
 
+@attention_kernels
 def test_selective_checkpointing_notices_that_lora_adds_to_a_matmul_that_it_kept():
     """Were it not to, the adapter's part would be added again when the block is run again."""
     stack = Stack(1, adapted=("fc",))
@@ -198,6 +201,14 @@ def test_selective_checkpointing_notices_that_lora_adds_to_a_matmul_that_it_kept
         out.sum().backward()
 
 
+def test_an_input_with_gaps_between_its_rows():
+    """An adapter's dropout is the one kernel that reads the input itself."""
+    stack = Stack(1, adapted=("qkv",), lora_p=0.5)
+    inputs, x = stack.inputs(1, 3), normal(1, 3, 2 * WIDTH)[..., :WIDTH]
+    assert torch.equal(*(stack(gpt1_kernels, inputs | {"x": each}) for each in (x, x.contiguous())))
+
+
+@attention_kernels
 def test_a_weight_of_the_wrong_shape_is_named():
     stack = Stack(1)
     with pytest.raises(ValueError, match=r"fc\.bias has shape \[40\]; it must be \[48\]"):

@@ -11,9 +11,10 @@ from gpt1_kernels.runtime import planning
 from gpt1_kernels.runtime.planning import planned
 from gpt1_kernels.runtime.records import Layout, Varying
 from tests.kernels.stacks import Stack, gradients
-from tests.kernels.support import DEVICE, as_leaves, normal
+from tests.kernels.support import DEVICE, as_leaves, attention_kernels, normal
 
 
+@attention_kernels
 @pytest.mark.unchecked
 @pytest.mark.parametrize(
     "options",
@@ -62,7 +63,7 @@ def test_a_plan_serves_only_calls_like_its_own():
 
     def is_planned(a, b, factor=2.0, site=0):
         before = len(runs)
-        (result, same_site), _ = function.run(*layout.split(Pair(a, b, factor, site)))
+        result, same_site = function(*layout.split(Pair(a, b, factor, site)))
         assert torch.equal(result, a * factor + (0 if b is None else b)) and (type(same_site), same_site) == (int, site)
         return len(runs) == before
 

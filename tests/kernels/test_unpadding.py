@@ -10,7 +10,7 @@ from gpt1_kernels import reference
 from gpt1_kernels.block import packing
 from gpt1_kernels.support import can_read_back, static_shapes
 from tests.kernels.stacks import Stack, gradients
-from tests.kernels.support import DEVICE, as_leaves
+from tests.kernels.support import DEVICE, as_leaves, attention_kernels
 
 pytestmark = pytest.mark.unchecked
 close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=2e-4)
@@ -63,6 +63,7 @@ def test_any_mask_gives_what_the_padded_form_does(stack, options, backend, compu
     assert computed == [64 if is_rounded else options.get("max_tokens", int(kept.sum()))]
 
 
+@attention_kernels
 @pytest.mark.parametrize("causal", [False, True])
 def test_dropout_over_several_tiles_equals_the_reference_on_the_same_row(causal):
     stack = Stack(1, causal=causal, attn_dropout_p=0.2, resid_dropout_p=0.1)

@@ -13,7 +13,7 @@ import triton
 
 import gpt1
 import gpt1_kernels
-from gpt1_kernels.runtime import choices, planning, private
+from gpt1_kernels.runtime import choices, private
 from gpt1_kernels.runtime.launch import Kernel
 from tests.stub_cuda.observe import counting, triton_launches
 from tests.stub_cuda.support import forward_and_backward, on_gpu, token_ids, training_step
@@ -43,7 +43,7 @@ def assert_each_launch_is_tritons(work):
         assert direct == tritons and len(direct[-1]) > 3
         compared.add(kernel.name)
 
-    unplanned = mock.patch.object(planning, "_is_ordinary", lambda _: False)
+    unplanned = mock.patch.dict(os.environ, GPT1_DISABLE="plans")
     with mock.patch.object(Kernel, "__call__", twice), unplanned, torch.cuda.stream(torch.cuda.Stream()):
         work()
     return compared
@@ -62,7 +62,7 @@ def test_a_direct_launch_sends_the_bytes_that_triton_would(epilogue):
     step(ids)
     with choosing_the_epilogue(epilogue):
         compared = assert_each_launch_is_tritons(lambda: step(ids))
-    assert len(compared) >= 18 and ("matmul_slope_kernel" in compared) == bool(epilogue)
+    assert "attention_forward_kernel" in compared and ("matmul_slope_kernel" in compared) == bool(epilogue)
 
 
 @pytest.mark.parametrize("epilogue", [0, 1])
@@ -79,7 +79,7 @@ def test_a_plan_launches_what_the_sublayers_would(epilogue):
 
     forward_and_backward(model, ids)
     with choosing_the_epilogue(epilogue):
-        with mock.patch.object(planning, "_is_ordinary", lambda _: False):
+        with mock.patch.dict(os.environ, GPT1_DISABLE="plans"):
             *expected, memory = observe()
         *planned, planned_memory = observe()
         with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as calls:

@@ -42,7 +42,7 @@ def run(
     else:
         first_norm, blocks = shift_norms(blocks, final_norm)
         x, rows = residual_layer_norm(x.flatten(0, 1), None, *first_norm, eps=config.eps, return_sum=True)
-    x = x.flatten(0, -2).to(matmul_dtype)
+    x = x.flatten(0, -2).to(matmul_dtype).contiguous()
 
     options = Options(
         batch=shape[0],

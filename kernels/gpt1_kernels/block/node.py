@@ -12,7 +12,6 @@ from gpt1_kernels.block.params import FlatParams
 from gpt1_kernels.runtime.autograd import first_order, skip_absent_grads
 from gpt1_kernels.runtime.launch import contiguous
 from gpt1_kernels.runtime.planning import planned
-from gpt1_kernels.runtime.private import has_saved_tensor_hooks
 from gpt1_kernels.runtime.records import Layout
 
 
@@ -53,8 +52,7 @@ def run_block(stream: tuple[Tensor, Tensor], layer: Layer) -> tuple[Tensor, Tens
 class _Block(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pre_norm: bool, constants: list[Any], *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-        (out, rows, (saved, ctx.constants)), plan = _forward.run(tensors, constants)
-        ctx.plan = None if has_saved_tensor_hooks() else plan
+        out, rows, (saved, ctx.constants) = _forward(tensors, constants)
         ctx.save_for_backward(*saved)
         skip_absent_grads(ctx)
         if not pre_norm:
@@ -68,7 +66,7 @@ class _Block(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if grad is None:  # the loss reads only a pre-norm stack's hidden state
             grad = torch.zeros_like(grad_rows)  # type: ignore[arg-type]
-        grads, _ = _backward.run((grad, grad_rows, *ctx.saved_tensors), ctx.constants, after=ctx.plan, new=2)
+        grads = _backward((grad, grad_rows, *ctx.saved_tensors), ctx.constants)
         # The kernels also sum the gradients of biases that are not there, which autograd would refuse.
         pairs = zip((None, None, *grads), ctx.needs_input_grad, strict=True)
         return tuple([grad if is_needed else None for grad, is_needed in pairs])

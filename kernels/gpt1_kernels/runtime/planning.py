@@ -53,46 +53,34 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-class Planned:
-    """A function of one record, called with that record's (tensors, constants), and run from a plan.
+def planned(layout: Layout) -> Callable[[Callable[[Any], Any]], Flat]:
+    """Makes a function of one record into one of that record's (tensors, constants), which runs from a plan.
 
     It may return lists and tuples of tensors and constants. What it does must follow from the constants and from the
     tensors' shapes, strides and dtypes, as a function under `torch.compile` must. `Varying` integers are left out of
     that: it may only hand them on, to arguments that a kernel does not specialise on.
     """
 
-    def __init__(self, function: Callable[[Any], Any], layout: Layout) -> None:
-        self._function, self._layout = function, layout
+    def decorate(function: Callable[[Any], Any]) -> Flat:
+        def as_written(tensors: Sequence[Tensor | None], constants: Sequence[Any]) -> Any:
+            return function(layout.join(tensors, constants))
 
-    def run(
-        self, tensors: Sequence[Any], constants: Sequence[Any], *, after: Flat | None = None, new: int = 0
-    ) -> tuple[Any, Flat | None]:
-        """The result, and the plan that gave it, if one did.
+        def run(tensors: Sequence[Any], constants: Sequence[Any]) -> Any:
+            if not _may_plan(tensors[0]):
+                return as_written(tensors, constants)
+            with no_autocast(), below_autograd():
+                entry = _look_up(function, tensors, layout.fixed(constants))
+                if entry.plan is not None:
+                    return entry.plan(tensors, constants)
+                if entry.has_run:
+                    result, entry.plan = _Recording(tensors, constants, layout.varying).run(as_written)
+                else:  # a first call may compile and tune, which no plan should repeat
+                    result, entry.has_run = as_written(tensors, constants), True
+                return result
 
-        `after` is a plan that returned these constants and all but the first `new` tensors, so those need no check.
-        """
-        if not _may_plan(tensors[0]):
-            return self._as_written(tensors, constants), None
-        with no_autocast(), below_autograd():
-            if after is None:
-                entry = _look_up(self, tensors, self._layout.fixed(constants))
-            else:
-                entry = _look_up(self, tensors[:new], after)
-            if entry.plan is not None:
-                return entry.plan(tensors, constants), entry.plan
-            if entry.has_run:
-                result, entry.plan = _Recording(tensors, constants, self._layout.varying).run(self._as_written)
-            else:  # a first call may compile and tune, which no plan should repeat
-                result, entry.has_run = self._as_written(tensors, constants), True
-            return result, entry.plan
+        return run
 
-    def _as_written(self, tensors: Sequence[Tensor | None], constants: Sequence[Any]) -> Any:
-        return self._function(self._layout.join(tensors, constants))
-
-
-def planned(layout: Layout) -> Callable[[Callable[[Any], Any]], Planned]:
-    """`Planned` as a decorator."""
-    return lambda function: Planned(function, layout)
+    return decorate
 
 
 def _may_plan(tensor: Tensor) -> bool:
@@ -131,7 +119,7 @@ def _alignment(tensors: list[Tensor]) -> list[int] | None:
     return None if math.gcd(16, *addresses) == 16 else [address % 16 for address in addresses]
 
 
-def _look_up(function: Planned, tensors: Sequence[Any], constants: Any) -> _Entry:
+def _look_up(function: Any, tensors: Sequence[Any], constants: Any) -> _Entry:
     first = tensors[0]
     precision = torch.backends.cuda.matmul.fp32_precision if first.dtype == torch.float32 else None
     signature = function, first.shape, constants, precision

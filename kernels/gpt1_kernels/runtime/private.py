@@ -85,11 +85,6 @@ def is_last_backward() -> bool:
     return not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether backward may get other tensors than forward saved, as under activation checkpointing."""
-    return torch.compiler.is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
 def in_func_transform() -> bool:
     """Whether this runs under `torch.func.vmap`, `grad` or their kin."""
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
