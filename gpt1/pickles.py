@@ -11,6 +11,7 @@ _MOVED_MODULES = {
     "gpt1.config": "gpt1.model.config",
     "gpt1.heads": "gpt1.model.heads",
     "gpt1.hf_classes": "gpt1.hf.openai_gpt",
+    "gpt1.model.habits": "gpt1.hf.habits",
     "gpt1.tasks.predictor": "gpt1.tasks.predicting.predictor",
     "gpt1.tasks.transform": "gpt1.tasks.predicting.sequences",
     "gpt1.tasks.zero_shot": "gpt1.tasks.predicting.zero_shot",
@@ -26,7 +27,7 @@ def moved_from(module: str) -> Callable[[str], type]:
     """The `__getattr__` of a module that classes have left."""
 
     def find(name: str) -> type:
-        if module in _MOVED_MODULES and not name.startswith("_"):
+        if module in _MOVED_MODULES and not name.startswith("__"):
             return pkgutil.resolve_name(f"{_MOVED_MODULES[module]}:{name}")
         if path := _MOVED_CLASSES.get(f"{module}.{name}"):
             return pkgutil.resolve_name(path)

@@ -15,9 +15,9 @@ from gpt1.hf import attachments
 from gpt1.hf.subclass import Fused, continues_cache, take_documents
 from gpt1.model.adapters import guard_recomputation
 from gpt1.model.fusion import BlockArguments, Obstacle, Stack, in_out_type, read_part, read_stack
-from gpt1.model.inputs import Inputs, check_length, read_inputs, wanted_outputs
+from gpt1.model.inputs import Inputs, read_inputs, wanted_outputs
 from gpt1.model.plain import plain_type
-from gpt1_kernels.support import notice
+from gpt1_kernels.support import can_read_back, notice
 
 # transformers 5 renamed the key/value cache, as an argument and as a field of outputs.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -56,6 +56,12 @@ def has_usual_scale(attn: Any, head_dim: int) -> bool:
     return math.isclose(getattr(attn, "scaling", head_dim**-0.5), head_dim**-0.5)
 
 
+def _choose(states: list[Tensor], chosen: Any) -> tuple[Tensor | None, ...]:
+    """`output_hidden_states` is True, or one layer's index, or several."""
+    layers = range(len(states)) if chosen is True else [chosen] if isinstance(chosen, int) else chosen
+    return tuple(state if i in layers or i - len(states) in layers else None for i, state in enumerate(states))
+
+
 def unknown(arguments: Mapping[str, Any]) -> list[str]:
     return [name for name, value in arguments.items() if value is not None and name not in _KNOWN]
 
@@ -87,8 +93,9 @@ class Backbone(Fused):
     def output(self, hidden: Tensor, **fields: Any) -> Any:
         raise NotImplementedError
 
-    def prepare(self: Any, *, return_logits: bool | None, skip_padding: bool) -> None:
-        self.skips_padding = skip_padding
+    def prepare(self: Any, *, return_logits: bool | None, skip_padding: bool | None) -> None:
+        if skip_padding is not None:
+            self.skips_padding = skip_padding
         attachments.remove_output_hooks(self)
         self.fusable_stack()
 
@@ -96,6 +103,8 @@ class Backbone(Fused):
         options = {name: arguments.pop(name) for name in _OPTIONS if name in arguments}
         documents = self.take_documents(arguments)
         if (stack := self.fusable_stack()) is None or not self.covers(arguments):
+            if documents is not None and can_read_back(documents) and (documents == documents[..., :1]).all():
+                documents = None  # one to a row, so transformers' own mask will do
             output = self.on_own_code(arguments | {"return_dict": True}, documents)
         else:
             output = self.on_fused_ops(stack, self.read(arguments, documents), arguments, **options)
@@ -110,15 +119,11 @@ class Backbone(Fused):
     def read(self, arguments: dict[str, Any], documents: Tensor | None) -> Inputs:
         ids, embeds, mask, types, positions = map(arguments.get, _TOKENS)
         width = self.config.hidden_size
-        inputs = read_inputs(ids, embeds, mask, types, positions, documents, n_embd=width, shared_mask=True)
-        check_length(inputs, self.config.max_position_embeddings)
-        return inputs
+        return read_inputs(ids, embeds, mask, types, positions, documents, n_embd=width, shared_mask=True)
 
     def covers(self, arguments: dict[str, Any]) -> bool:
         """Whether the fused ops compute this call. Those that are routine, as in `generate`, get no notice."""
-        states = self.setting(arguments, "output_hidden_states")
-        chooses_layers = not isinstance(states, bool | None) or self.setting({}, "tie_last_hidden_states") is False
-        if continues_cache(arguments) or self.setting(arguments, "output_attentions") or chooses_layers:
+        if continues_cache(arguments) or self.setting(arguments, "output_attentions"):
             return False
         names = unknown(arguments) + ["a mask for each query"] * self.has_square_mask(arguments)
         if names:
@@ -153,7 +158,8 @@ class Backbone(Fused):
         """The function that checkpoints this block, if one does."""
         if not vars(block).get("gradient_checkpointing") or not self.training:
             return None
-        return getattr(block._gradient_checkpointing_func, "func", block._gradient_checkpointing_func)
+        function = vars(block).get("_gradient_checkpointing_func", checkpoint)
+        return getattr(function, "func", function)
 
     def is_checkpointing(self) -> bool:
         return torch.is_grad_enabled() and any(self.checkpointing_of(block) is not None for block in self.blocks())
@@ -170,7 +176,8 @@ class Backbone(Fused):
         **options: Any,
     ) -> Any:
         """The options are those of `gpt1.model.Backbone.forward` and of `transformer_blocks`."""
-        states: list[Tensor] | None = [] if self.setting(arguments, "output_hidden_states") else None
+        chosen = self.setting(arguments, "output_hidden_states")
+        states: list[Tensor] | None = [] if chosen else None
         x, compute_copy = self.embed(inputs)
         hidden = stack.run(
             x,
@@ -184,7 +191,7 @@ class Backbone(Fused):
             **options,
         )
         hidden = inputs.unflatten(hidden)
-        return self.output(hidden, hidden_states=None if states is None else (*states, hidden))
+        return self.output(hidden, hidden_states=None if states is None else _choose([*states, hidden], chosen))
 
     def on_own_code(self: Any, arguments: dict[str, Any], documents: Tensor | None) -> Any:
         """transformers does not always keep packed documents apart, so it gets a mask that does."""
@@ -194,7 +201,10 @@ class Backbone(Fused):
             inputs = self.read(arguments, documents)
             arguments["position_ids"] = inputs.position_ids
             if "flash" not in self.config._attn_implementation:  # which reads the positions itself
-                arguments["attention_mask"] = self.additive_mask(inputs, self.dtype)
+                causal = self.setting(arguments, "is_causal")
+                if causal is None:
+                    causal = next(module.is_causal for module in self.modules() if "is_causal" in vars(module))
+                arguments["attention_mask"] = additive_mask(inputs, self.dtype, causal=causal)
         elif not continues_cache(arguments) and getattr(arguments.get("attention_mask"), "shape", ())[:-1] == (1,):
             arguments["attention_mask"] = self.read(arguments, None).key_mask  # or one row is cut up among the batch
         try:
@@ -202,13 +212,14 @@ class Backbone(Fused):
         finally:
             attachments.remove_output_hooks(self)
 
-    def additive_mask(self, inputs: Inputs, dtype: torch.dtype) -> Tensor:
-        """[B, 1, T, T], which keeps attention within each document. Padding that sees no key sees itself."""
-        assert inputs.document_ids is not None
-        document = (inputs.document_ids != inputs.document_ids.roll(1, -1)).cumsum(-1)
-        visible = document[:, None, None, :] == document[:, None, :, None]
-        if inputs.key_mask is not None:
-            visible = visible & inputs.key_mask[:, None, None]
-        visible = visible.tril() if self.causal else visible
-        visible = visible | torch.diag_embed(~visible.any(-1))
-        return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)
+
+def additive_mask(inputs: Inputs, dtype: torch.dtype, *, causal: bool) -> Tensor:
+    """[B, 1, T, T], which keeps attention within each document. Padding that sees no key sees itself."""
+    assert inputs.document_ids is not None
+    document = (inputs.document_ids != inputs.document_ids.roll(1, -1)).cumsum(-1)
+    visible = document[:, None, None, :] == document[:, None, :, None]
+    if inputs.key_mask is not None:
+        visible = visible & inputs.key_mask[:, None, None]
+    visible = visible.tril() if causal else visible
+    visible = visible | torch.diag_embed(~visible.any(-1))
+    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
@@ -74,7 +75,7 @@ class _Bert(Encoder):
         """With no mask, transformers' BERT starts a document wherever a position is not the one before it plus 1."""
         documents, positions = pop_documents(arguments), arguments.get("position_ids")
         is_unmarked = positions is None or arguments.get("attention_mask") is not None or continues_cache(arguments)
-        if documents is not None or is_unmarked or self.config.is_decoder:
+        if documents is not None or is_unmarked:
             return documents
         return F.pad(arguments["position_ids"].diff() != 1, (1, 0)).cumsum(-1)
 
@@ -84,7 +85,7 @@ class _Bert(Encoder):
 
 
 class _Roberta(_Bert):
-    """Positions count the real ids, from one past the pad token's id."""
+    """Positions count the real ids, from one past the pad token's id, and anew in each document."""
 
     def default_positions(self, ids: Tensor) -> Tensor:
         return self.embeddings.create_position_ids_from_input_ids(ids, self.embeddings.padding_idx)
@@ -93,7 +94,10 @@ class _Roberta(_Bert):
         inputs = super().read(arguments, documents)
         if inputs.position_ids is None or arguments.get("position_ids") is not None:
             return inputs
-        return inputs._replace(position_ids=inputs.position_ids + self.embeddings.padding_idx + 1)  # in each document
+        pad, in_document = self.embeddings.padding_idx, inputs.position_ids
+        is_real = torch.ones_like(in_document) if inputs.input_ids is None else (inputs.input_ids != pad).long()
+        count, start = is_real.cumsum(1), torch.arange(inputs.shape[-1], device=inputs.device) - in_document
+        return inputs._replace(position_ids=(count - (count - is_real).gather(1, start)) * is_real + pad)
 
 
 class _RobertaMaskedLM(MaskedLM):

@@ -11,12 +11,13 @@ from gpt1.hf.backbone import Backbone
 from gpt1.hf.heads import FusedLoss
 from gpt1.hf.subclass import PACKING
 from gpt1.model.fusion import Obstacle, Stack, dropout_p
-from gpt1.model.inputs import IGNORE, Inputs, check_labels, rows_to_compute
+from gpt1.model.inputs import IGNORE, Inputs, check_labels, check_length, rows_to_compute
 from gpt1.model.layers import language_model_loss
 from gpt1.model.plain import is_hooked, obstacle, tell
 from gpt1_kernels import embedding, residual_layer_norm
 from gpt1_kernels.support import can_read_back, children, notice
 
+_ROWS = 64  # a GPU's count of labelled rows is rounded up to a multiple, so that launches meet few shapes
 Layers = list[Callable[[Tensor], Tensor]]
 
 
@@ -42,6 +43,7 @@ class Encoder(Backbone):
         return super().on_fused_ops(stack, inputs, arguments, **options)
 
     def default_positions(self, ids: Tensor) -> Tensor:
+        check_length(ids.shape[1], self.embeddings.position_ids.shape[1])
         return self.embeddings.position_ids[:, : ids.shape[1]]
 
     def embed(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
@@ -60,6 +62,9 @@ class Encoder(Backbone):
             given["position_ids"] = self.default_positions(ids)
         if has_types:
             given["token_types"] = parts["token_type_embeddings"].weight
+            if inputs.token_type_ids is None:
+                defaults = self.embeddings.token_type_ids[0]
+                given["token_type_ids"] = defaults[given["position_ids"].clamp(0, len(defaults) - 1)]
         padding = {"padding_idx": tokens.padding_idx, "position_padding_idx": positions.padding_idx}
         x = embedding(ids, tokens.weight, positions.weight, **given, **padding)
         x = residual_layer_norm(x, None, norm.weight, norm.bias, eps=norm.eps)
@@ -80,7 +85,8 @@ class MaskedLM(FusedLoss):
         labels, wants_logits = arguments.get("labels"), self.wants_logits(arguments, by_default=not self.training)
         if labels is None:
             return self.run_stock(arguments, {})
-        check_labels("labels", labels, self.shape_of(arguments))
+        shape = self.shape_of(arguments)
+        labels = check_labels("labels", labels.view(shape) if labels.shape == (shape.numel(),) else labels, shape)
         options, count = rows_to_compute(arguments.get("attention_mask"), labels)
         if wants_logits:
             return self.run_stock(arguments, options)
@@ -96,9 +102,9 @@ class MaskedLM(FusedLoss):
         if count is None and can_read_back(labels) and (labels.is_cpu or not is_packed):  # a packed step has no sync
             count = int((labels != IGNORE).sum())
         output, hidden = self.run_to_hidden(arguments, options, **parts)
-        hidden, labels = hidden.flatten(0, -2), labels.flatten()
+        hidden, labels = hidden.flatten(0, -2), labels.flatten().to(hidden.device)
         if count is not None:
-            rows = (labels == IGNORE).argsort(stable=True)[: max(count, 1)]
+            rows = (labels == IGNORE).argsort(stable=True)[: max(count, 1) + (0 if labels.is_cpu else -count % _ROWS)]
             hidden, labels = hidden.index_select(0, rows), labels.index_select(0, rows)
         for layer in layers:
             hidden = layer(hidden)

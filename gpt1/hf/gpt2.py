@@ -27,6 +27,7 @@ class GPT2Model(Backbone, stock.GPT2Model):
         "reorder_and_upcast_attn": False,
         "add_cross_attention": False,
         "is_causal": True,
+        "tie_last_hidden_states": True,
     }
 
     def blocks(self) -> nn.ModuleList:
@@ -59,7 +60,7 @@ class GPT2Model(Backbone, stock.GPT2Model):
         masks: dict[str, Any] = {"key_mask": inputs.key_mask, "document_ids": inputs.document_ids}
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            cache.update(k.transpose(1, 2), v.transpose(1, 2), layer)
+            cache.update(k.transpose(1, 2), v.transpose(1, 2), self.h[layer].attn.layer_idx)
             return attention(q, k, v, causal=True, dropout_p=stack.config.attn_dropout_p, **masks)
 
         return Output(**super().on_fused_ops(stack, inputs, arguments, attend=attend, **options), **{CACHE: cache})

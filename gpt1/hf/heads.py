@@ -64,7 +64,7 @@ class FusedLoss(Head):
     return_logits: bool | None = None
     logits_field = "logits"
 
-    def prepare(self, *, return_logits: bool | None, skip_padding: bool) -> None:
+    def prepare(self, *, return_logits: bool | None, skip_padding: bool | None) -> None:
         if return_logits is not None:
             self.return_logits = return_logits
 
@@ -87,7 +87,7 @@ class FusedLoss(Head):
 
 
 class NextTokenHead(FusedLoss):
-    def prepare(self: Any, *, return_logits: bool | None, skip_padding: bool) -> None:
+    def prepare(self: Any, *, return_logits: bool | None, skip_padding: bool | None) -> None:
         super().prepare(return_logits=return_logits, skip_padding=skip_padding)
         self.loss_type = self.loss_type or "ForCausalLM"  # or `Trainer` would count each row's first label
 
@@ -96,7 +96,10 @@ class NextTokenHead(FusedLoss):
         wants_logits = self.wants_logits(arguments, by_default=not self.training or shifted is not None)
         documents, keep = take_documents(arguments), arguments.get("logits_to_keep", 0)
         options: dict[str, Any] = {"document_ids": documents}
+        mask = arguments.get("attention_mask")
         if labels is None and shifted is None:
+            if isinstance(mask, Tensor):  # `generate` reads the last position, even if it is padding
+                options["query_mask"] = _one_position(None, self.shape_of(arguments), mask.device)
             return self.run_stock(arguments, options)
 
         if "_loss_function" in vars(self) or "ignore_index" in arguments or isinstance(keep, Tensor) or keep:
@@ -104,7 +107,7 @@ class NextTokenHead(FusedLoss):
         else:
             shape = self.shape_of(arguments)
             targets: Any = next_token_targets(labels, shape, shift_labels=shifted, document_ids=documents, count=count)
-            rows, counted_labels = rows_to_compute(arguments.get("attention_mask"), targets)
+            rows, counted_labels = rows_to_compute(mask, targets)
             options |= rows
         if wants_logits:  # transformers' loss knows no documents, and reads `shift_labels` only beside `labels`
             ignore = arguments.get("ignore_index", IGNORE)
@@ -130,7 +133,9 @@ class DoubleHeads(FusedLoss):
         options = {"document_ids": documents, "skip_padding": self.config.summary_type == "cls_index"}
         if isinstance(mask := arguments.get("attention_mask"), Tensor):
             wanted = _one_position(arguments.get("mc_token_ids"), shape, mask.device)
-            options["query_mask"] = wanted if targets is None else wanted | (targets != IGNORE).reshape(shape)
+            options["query_mask"] = (
+                wanted if targets is None else wanted | (targets != IGNORE).reshape(shape).to(mask.device)
+            )
         if self.wants_logits(arguments, by_default=not self.training) or targets is None:
             arguments["labels"] = None if labels is None else without_first_labels(labels, documents)
             return self.run_stock(arguments, options)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 from transformers.models.openai import modeling_openai as stock
 
 from gpt1.hf import heads
-from gpt1.hf.backbone import CACHE, Backbone, read_activation, unknown
+from gpt1.hf.backbone import CACHE, Backbone, additive_mask, read_activation, unknown
 from gpt1.hf.subclass import View, pop_documents
 from gpt1.model import layers
 from gpt1.model.fusion import BlockArguments, read_gpt_block, read_part
@@ -83,14 +84,16 @@ class OpenAIGPTModel(Backbone, stock.OpenAIGPTModel):
     def on_own_code(self, arguments: dict[str, Any], documents: Tensor | None) -> Any:
         """transformers' backbone, around blocks that are checkpointed and that keep documents apart."""
         inputs = self.read(arguments, documents)
-        mask = None if documents is None else self.additive_mask(inputs, self.dtype)
+        is_long = inputs.shape[-1] > self.config.n_positions  # past the blocks' own causal mask, so ours must do
+        mask = None if documents is None else additive_mask(inputs, self.dtype, causal=is_long)
+        checkpointed = vars(self).get("_gradient_checkpointing_func") or partial(checkpoint, use_reentrant=False)
 
         def run_block(block: nn.Module, x: Tensor, padding: Tensor | None, **options: Any) -> Any:
             call = partial(block, **options)
-            if mask is not None and x.shape[1] > self.config.n_positions:  # past its own causal mask; ours will do
+            if mask is not None and is_long:
                 call = partial(_call_with, block, {"attn.bias": x.new_ones(1, 1, 1, 1)}, options)
             args = x, padding if mask is None else mask
-            return self._gradient_checkpointing_func(call, *args) if self.is_checkpointing() else call(*args)
+            return checkpointed(call, *args) if self.is_checkpointing() else call(*args)
 
         arguments |= {"attention_mask": inputs.key_mask, "token_type_ids": inputs.token_type_ids}
         arguments |= {"position_ids": inputs.position_ids}

@@ -46,7 +46,7 @@ class Fused:
         cls.forward, cls.stock_forward = forward, staticmethod(stock.forward)  # type: ignore[attr-defined]
         FUSED[stock] = cls
 
-    def prepare(self, *, return_logits: bool | None, skip_padding: bool) -> None:
+    def prepare(self, *, return_logits: bool | None, skip_padding: bool | None) -> None:
         """Take the options of `fuse`."""
 
     def run(self, arguments: dict[str, Any]) -> Any:

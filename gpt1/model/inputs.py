@@ -91,10 +91,10 @@ def input_shape(input_ids: Tensor | None, inputs_embeds: Tensor | None, n_embd: 
     return shape
 
 
-def check_length(inputs: Inputs, n_positions: int) -> None:
-    """Packed documents restart their positions, so only they, and explicit positions, may run past the table."""
-    if inputs.position_ids is None and inputs.shape[-1] > n_positions:
-        raise ValueError(f"the input has {inputs.shape[-1]} tokens; the model has {n_positions} positions")
+def check_length(length: int, n_positions: int) -> None:
+    """For an input without positions of its own. Packed documents restart theirs, so their rows may be longer."""
+    if length > n_positions:
+        raise ValueError(f"the input has {length} tokens; the model has {n_positions} positions")
 
 
 def _tensor(name: str, value: object) -> Tensor:
@@ -155,7 +155,8 @@ def without_first_labels(
     kept = labels.masked_fill(opens.reshape(labels.shape) if opens.numel() == labels.numel() else opens, ignore)
     if isinstance(count, Tensor):
         rule = "with num_items_in_batch, as under Trainer, set the label of each document's first token to -100"
-        check_values("labels", labels[..., 1:], (labels == kept)[..., 1:], rule)
+        is_exact = (count.to(kept.device) == (kept[..., 1:] != ignore).sum()).all()
+        check_values("labels", labels[..., 1:], (labels == kept)[..., 1:] | is_exact, rule)
     return kept
 
 
@@ -186,8 +187,8 @@ def rows_to_compute(attention_mask: Tensor | None, targets: Tensor | None) -> tu
     """
     if targets is None or not isinstance(attention_mask, Tensor):
         return {}, None
-    labelled = targets != IGNORE
-    if attention_mask.numel() != targets.numel() or not can_read_back(targets):
+    labelled = (targets != IGNORE).to(attention_mask.device)
+    if attention_mask.numel() != targets.numel() or not can_read_back(labelled):
         return {"query_mask": labelled}, None
     wanted = torch.logical_or(labelled, attention_mask.reshape(targets.shape))
     max_tokens, max_labels = torch.stack([wanted.sum(), labelled.sum()]).tolist()

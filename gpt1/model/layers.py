@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import gpt1_kernels
 from gpt1.model.fusion import ACTIVATIONS, dropout_p
-from gpt1.model.inputs import IGNORE, Inputs
+from gpt1.model.inputs import IGNORE, Inputs, check_length
 from gpt1.model.plain import is_plain, obstacle, obstacle_in, tell
 from gpt1_kernels import reference
 from gpt1_kernels.support import check_ids, notice
@@ -50,6 +50,8 @@ def embed(
     tokens: nn.Embedding, positions: nn.Embedding, drop: nn.Dropout, inputs: Inputs, *, fused: bool, compute_copy: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The first block's input. With `compute_copy`, perhaps a copy of it in the compute dtype too."""
+    if inputs.position_ids is None:
+        check_length(inputs.shape[-1], positions.weight.shape[0])
     cause = obstacle(tokens_embed=tokens, positions_embed=positions, drop=drop)
     if not cause and (tokens.padding_idx is not None or positions.padding_idx is not None):
         cause = "a table has a padding row"

@@ -16,7 +16,6 @@ from gpt1.model.adapters import guard_recomputation
 from gpt1.model.config import Config
 from gpt1.model.fusion import Stack, in_out_type, read_gpt_block, read_stack
 from gpt1.model.inputs import (
-    check_length,
     find_documents,
     input_shape,
     next_token_targets,
@@ -151,7 +150,6 @@ class Backbone(nn.Module):
             if output_attentions:
                 raise ValueError("output_attentions cannot be combined with a cache")
             inputs = cache.admit(inputs)
-        check_length(inputs, config.n_positions)
         states: list[Tensor] | None = [] if output_hidden_states else None
         attentions: list[Tensor] | None = [] if output_attentions else None
         context = Context(self.fused, config.afn, inputs.key_mask, inputs.document_ids, cache, attentions)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 
+import huggingface_hub
 import pytest
 import torch
 from torch import nn
@@ -115,6 +116,33 @@ def test_hidden_states_attention_weights_and_tuples(family, stacks):
     ours, theirs = (each(**batch, output_hidden_states=True, return_dict=False) for each in (model, stock))
     assert type(ours) is tuple and len(ours) == len(theirs) and stacks == [2]
     assert_close([state[real] for state in ours[-1]], [state[real] for state in theirs[-1]])
+
+
+@pytest.mark.parametrize("chosen", [1, [0, -1], [7]], ids=str)
+def test_chosen_hidden_states(chosen, stacks):
+    stock, ids = tiny_encoder("BertModel").eval(), masked_batch()["input_ids"]
+    assert_close(*[each(ids, output_hidden_states=chosen).hidden_states for each in (fused_copy(stock), stock)])
+    assert stacks == [2]
+
+
+def test_a_decoder_stays_causal_within_packed_documents():
+    stock, ids = tiny_encoder("BertLMHeadModel", is_decoder=True).eval(), torch.randint(2, VOCAB, (1, 8))
+    found = fused_copy(stock)(ids, document_ids=torch.arange(8)[None] // 4).logits
+    assert_close(found.view(2, 4, -1), stock(ids.view(2, 4)).logits)
+
+
+def test_robertas_positions_pass_over_padding_in_documents_and_past_the_table():
+    stock, batch = tiny_encoder("RobertaModel").eval(), masked_batch(pad=1)
+    batch = {name: nn.functional.pad(value, (0, 20), value=int(name == "input_ids")) for name, value in batch.items()}
+    real, expected = batch["attention_mask"].bool(), stock(**batch)[0]
+    for more in ({}, {"document_ids": torch.zeros_like(batch["input_ids"])}):
+        assert_close(fused_copy(stock)(**batch, **more)[0][real], expected[real])
+
+
+def test_the_default_token_types_are_the_models_own():
+    stock, ids = tiny_encoder("BertModel").eval(), masked_batch()["input_ids"]
+    stock.embeddings.token_type_ids[:, 3:] = 1
+    assert_close(fused_copy(stock)(ids)[0], stock(ids)[0])
 
 
 def test_the_masked_head_meets_only_the_labelled_rows(monkeypatch):
@@ -304,3 +332,34 @@ def test_a_loaded_bert_trains_on_the_kernels(graphed, folder_of, kernels, stacks
     assert stacks and not [each for each in notices() if "own code" in each]
     assert curves[0][-2:].mean() < curves[0][:2].mean() - 0.05
     assert_close(*curves, atol=0.02, rtol=0)
+
+
+SENTENCES = ["Angela Merkel met the mayor of Lyon on Tuesday.", "It rained.", "The new library opens in Oslo next May."]
+
+
+def released(name):
+    if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip(f"needs the released model: hf download {name}")
+    return name
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("task", "name"), [("token-classification", "dslim/bert-base-NER"), ("fill-mask", "FacebookAI/roberta-base")]
+)
+def test_a_released_pipeline_gives_stocks_answers(task, name, stacks):
+    answer = transformers.pipeline(task, released(name), device="cpu", batch_size=3)
+    texts = [text.replace(".", " <mask>.") for text in SENTENCES] if task == "fill-mask" else SENTENCES
+    expected = [each for row in answer(texts) for each in row]
+    gpt1.fuse(answer.model)
+    assert [each for row in answer(texts) for each in row] == [pytest.approx(each, abs=1e-5) for each in expected]
+    assert len(expected) > 3 and stacks == [12]
+
+
+@pytest.mark.exhaustive
+def test_a_released_embedder_gives_stocks_vectors(stacks):
+    library = pytest.importorskip("sentence_transformers")
+    model = library.SentenceTransformer(released("sentence-transformers/all-MiniLM-L6-v2"), device="cpu")
+    expected = model.encode(SENTENCES)
+    assert_close(gpt1.fuse(model).encode(SENTENCES), expected)
+    assert stacks == [6]

@@ -292,3 +292,9 @@ def test_a_users_own_forward_outlasts_fuse(tmp_path):
     for each in (model, stock):
         each.transformer.h[0].mlp.act.forward = torch.sin
     assert_close(gpt1.fuse(model).train()(ids).logits, stock(ids).logits)
+
+
+def test_the_cache_of_a_model_with_a_block_taken_out():
+    stock, ids = tiny_gpt2(n_layer=3).eval(), tokens(1, 6)
+    del stock.transformer.h[1]
+    assert_agrees(lambda model: {"logits": model(ids[:, 5:], model(ids[:, :5])[1]).logits}, fused_copy(stock), stock)

@@ -120,3 +120,22 @@ def test_positions_that_no_packer_makes_are_one_document(positions, pair):
 
 def test_documents_of_one_token_may_open_a_row(pair):
     assert_equals_padded(*pair, *batches([1, 1, 4]))
+
+
+@pytest.mark.parametrize("positions", [[0, 1, 2, 3, 4, 5], [0, 1, 2, 0, 1, 2]], ids=["one document", "two"])
+@pytest.mark.parametrize("kind", ["GPT-1", "GPT-2's module", "GPT-2's config"])
+def test_attention_that_was_made_bidirectional_stays_so(kind, positions):
+    stock = tiny_stock(n_layer=1) if kind == "GPT-1" else tiny_gpt2(n_layer=1)
+    if kind == "GPT-1":
+        stock.transformer.h[0].attn.bias.fill_(1)
+    else:
+        (stock.config if "config" in kind else stock.transformer.h[0].attn).is_causal = False
+    ids = tokens(1, 6)
+    expected = stock(ids.view(positions.count(0), -1)).logits.view(1, 6, -1)
+    assert_close(fused_copy(stock)(ids, position_ids=torch.tensor([positions])).logits, expected)
+
+
+def test_a_tensor_that_counts_the_labels_rightly_is_taken(pair):
+    (model, _), ids = pair, tokens(1, 6)
+    batch = {"input_ids": ids, "labels": ids, "document_ids": torch.arange(6)[None] // 3}
+    assert_close(model(**batch, num_items_in_batch=torch.tensor(4)).loss, model(**batch).loss)

@@ -1,9 +1,13 @@
 """GPT-1 and GPT-2 leave the padding out, but for the padded positions that a head or a loss reads."""
 
+import copy
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
 
+import gpt1
 from tests.model.encoders import batch_for, tiny_encoder
 from tests.model.support import (
     assert_agrees,
@@ -76,3 +80,21 @@ def test_a_head_that_reads_a_padded_position_gets_it(build, head):
         return {"scores": scores, "gradient": gradients(model, scores.sum())["transformer.h.0.ln_1.weight"]}
 
     assert_agrees(measure, fused_copy(stock), stock)
+
+
+def test_a_users_subclass_of_a_head_gets_the_padding():
+    stock, batch = tiny_gpt2("GPT2ForSequenceClassification"), right_padded()
+    stock.__class__ = type("Custom", (type(stock),), {})
+    assert_close(fused_copy(stock)(**batch).logits, stock(**batch).logits)
+
+
+def test_fusing_again_keeps_the_choice_to_compute_padding():
+    stock, batch = tiny_gpt2(), right_padded()
+    model = gpt1.fuse(gpt1.fuse(copy.deepcopy(stock), skip_padding=False), return_logits=True)
+    assert_close(model(**batch).logits, stock(**batch).logits)
+
+
+@pytest.mark.parametrize("build", [tiny_stock, tiny_gpt2], ids=["GPT-1", "GPT-2"])
+def test_the_last_position_has_logits_for_generate(build):
+    stock, batch = build(), right_padded()
+    assert_close(fused_copy(stock)(**batch).logits[:, -1], stock(**batch).logits[:, -1])
