@@ -3,7 +3,7 @@
 Its commands have the flags that it shows, its links lead somewhere, and the API reference leaves no name unexplained.
 """
 
-import importlib
+import pkgutil
 import re
 import textwrap
 from pathlib import Path
@@ -102,6 +102,7 @@ API = [
 @pytest.mark.parametrize("name", sorted(API))
 def test_each_name_in_the_api_reference_has_a_docstring(name):
     """A dataclass or a named tuple without one is given its own signature."""
-    module = importlib.import_module(name)
-    docs = {each: getattr(module, each).__doc__ for each in module.__all__ if callable(getattr(module, each))}
+    found = pkgutil.resolve_name(name)
+    named = {name: found} if callable(found) else {each: getattr(found, each) for each in found.__all__}
+    docs = {each: value.__doc__ for each, value in named.items() if callable(value)}
     assert not [each for each, doc in docs.items() if not doc or doc.startswith(f"{each}(")]
