@@ -19,6 +19,9 @@ class Graphed:
     A step that cannot be captured goes on without a graph. `prepare` gets the first ids, before the step does.
     """
 
+    _ids: Tensor  # what the graph reads
+    _logits: Tensor  # and writes
+
     def __init__(self, step: Callable[[Tensor], Tensor], prepare: Callable[[Tensor], None] | None = None) -> None:
         self._step, self._prepare = step, prepare
         self._recorder: Recorder | None = None  # its own: a dying graph frees the cuBLAS workspace of its stream
@@ -33,7 +36,7 @@ class Graphed:
             return self._step(ids)
         # A tensor made under `inference_mode` could not be written by a later call outside it.
         with capture_lock, torch.inference_mode(False), torch.no_grad():
-            self._ids: Tensor = ids.clone(memory_format=torch.contiguous_format)
+            self._ids = ids.clone(memory_format=torch.contiguous_format)
             if self._prepare is not None:
                 self._prepare(self._ids)
             self._recorder = Recorder(ids.device)

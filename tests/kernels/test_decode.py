@@ -25,7 +25,7 @@ from tests.model.support import VOCAB, scramble, tiny_gpt
 pytest.importorskip("triton")
 
 from gpt1_kernels.ops.decode import attention, linear
-from gpt1_kernels.runtime import tuning
+from gpt1_kernels.runtime import devices, tuning
 
 FP32, FP16, BF16 = DTYPES
 
@@ -357,8 +357,19 @@ def test_overlapped_launches_give_the_same_logits_to_the_bit(sizes, steps):
     model = scramble(gpt1.GPT(gpt1.Config(**sizes))).cuda()
     ids, logits = ids_below(VOCAB, 2, 63 + steps), []
     for variant in ("few_rows", "overlapped"):
-        decoder = decoder_for(model, 2, BF16, capacity=512)
+        decoder = decoder_for(model, 2, FP16, capacity=512)
         decoder.variant, step = variant, Graphed(decoder.step)
         decoder.prefill(ids[:, :63])
         logits.append(torch.stack([step(column).clone() for column in ids[:, 63:].unbind(1)]))
     assert torch.equal(*logits)
+
+
+@pytest.mark.gpu
+def test_every_variant_passes_its_trial_as_a_graph(monkeypatch):
+    decoder, ids = decoder_for(tiny_gpt(n_positions=512).cuda(), 2, FP16, capacity=512), ids_below(VOCAB, 2, 4)
+    decoder.prefill(ids[:, :3])
+    monkeypatch.setattr(trial, "TRIAL_FROM", 0)
+    monkeypatch.setattr(tuning, "choose", lambda name, _, candidates, prepare: candidates[prepare() is not None])
+    trial.choose_variant(decoder, ids[:, 3], Graphed)
+    can_overlap = devices.hardware(decoder.params.head.device).family in ("hopper", "blackwell")
+    assert decoder.variant == ("overlapped" if can_overlap else "few_rows") and decoder.cache.lengths.tolist() == [3, 3]
