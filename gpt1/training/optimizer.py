@@ -87,10 +87,6 @@ class AdamW(torch.optim.Optimizer):
         """The loss scale."""
         return self._counters.loss_scale
 
-    @property
-    def rates(self) -> Tensor:
-        return self._learning_rates()[0]
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._has_scaled_a_loss = False
         super().zero_grad(set_to_none)
