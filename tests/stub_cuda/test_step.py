@@ -23,14 +23,14 @@ def transformers_gpt():
     return transformers.OpenAIGPTLMHeadModel(transformers.OpenAIGPTConfig())
 
 
-def assert_runs_plainly_and_as_one_graph(step, *args, **kwargs):
+def assert_runs_plainly_and_as_one_graph(step, *args, syncs=0, **kwargs):
     generator = torch.cuda.default_generators[0]
     step(*args, **kwargs)
     start = generator.get_offset()
     with counting() as plain:
         step(*args, **kwargs)
     drawn = generator.get_offset() - start
-    assert plain.syncs == 0 and drawn > 0
+    assert plain.syncs <= syncs and drawn > 0
 
     graphed = gpt1.GraphedStep(step, warmup=1)
     with counting() as first_two:
@@ -51,10 +51,11 @@ def test_each_dtype(dtype):
     assert plain.triton_kernels and plain.matmuls
 
 
-@pytest.mark.parametrize("mask", ["attention_mask", "document_ids"])
-def test_with_a_mask(mask):
+@pytest.mark.parametrize(("mask", "syncs"), [("attention_mask", 1), ("document_ids", 0)])
+def test_with_a_mask(mask, syncs):
+    """Outside a graph, leaving the padding out takes a host sync."""
     ids = token_ids()
-    assert_runs_plainly_and_as_one_graph(training_step(on_gpu(gpt1.GPT)), ids, **{mask: ids + 1})
+    assert_runs_plainly_and_as_one_graph(training_step(on_gpu(gpt1.GPT)), ids, syncs=syncs, **{mask: ids + 1})
 
 
 @pytest.mark.parametrize("route", ["whole stack", "block by block", "references"])

@@ -50,7 +50,8 @@ class Packing(NamedTuple):
         if self.rows is None or self.key_mask is None:
             return x
         padded = x.new_zeros(self.key_mask.numel(), *x.shape[2:])
-        return padded.index_copy_(0, self.rows, x.squeeze(0)).unflatten(0, self.key_mask.shape)
+        padded.index_put_((self.rows,), x.squeeze(0))  # `index_copy_` would keep `x` for backward
+        return padded.unflatten(0, self.key_mask.shape)
 
     def output(self, x: Tensor) -> Tensor:
         """`unpack`, with zeros at every position that is not kept, whether it was computed or not."""
