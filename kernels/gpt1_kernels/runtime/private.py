@@ -117,11 +117,16 @@ def stop_timing(replica: nn.parallel.DistributedDataParallel) -> None:
 # PyTorch: modules
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling this module runs anything besides its class's `forward`, global hooks apart."""
+def has_hooks(module: nn.Module, *, harmless: str | None = None) -> bool:
+    """Whether calling this module runs anything besides its class's `forward`, global hooks apart.
+
+    Forward hooks whose function is named `harmless` do not count.
+    """
     own = module.__dict__  # a Module's attributes are slow to read, and a step asks this of 150 modules
-    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
-    return bool(hooks) or "forward" in own
+    if own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"] or "forward" in own:
+        return True
+    hooks = own["_forward_hooks"]
+    return bool(hooks) and any(getattr(hook, "__name__", "") != harmless for hook in hooks.values())
 
 
 def has_global_hooks() -> bool:
