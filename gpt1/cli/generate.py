@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import fields
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -167,10 +167,11 @@ def _settle_length(settings: dict[str, Any], prompts: list[_Prompt], positions: 
 def _print_as_it_comes(gpt: GPT, prompt: _Prompt, settings: dict[str, Any]) -> int:
     """Returns the number of new tokens."""
     steps, count = gpt.stream(torch.tensor([prompt.ids], device=gpt.lm_head.weight.device), **settings), 0
+    first = list(islice(steps, 1))  # now, so that no notice or error lands in the middle of the text
 
     def new_ids() -> Iterator[int]:
         nonlocal count
-        for step in steps:
+        for step in chain(first, steps):
             count += 1
             yield int(step)
 

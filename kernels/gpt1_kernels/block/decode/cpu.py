@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpt1_kernels.block import reference
 from gpt1_kernels.block.decode.decoder import Decoder, run_token
 from gpt1_kernels.block.decode.weights import ModelParams
 from gpt1_kernels.block.params import Norm, Projection
@@ -32,6 +33,7 @@ class CpuDecoder(Decoder):
 
     def __init__(self, params: ModelParams, *, rows: int, capacity: int, steps: int) -> None:
         super().__init__(params, rows=rows, capacity=capacity)
+        self.run_blocks = reference.transformer_blocks
         arrange = partial(_arrange, rows=rows, steps=steps)
         self._blocks = [[arrange(p) if isinstance(p, Projection) else p for p in block] for block in params.blocks]
         self._head = arrange(Projection(params.head.t(), None))

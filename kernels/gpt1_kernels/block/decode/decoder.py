@@ -10,13 +10,14 @@ from torch import Tensor
 
 from gpt1_kernels.block.decode.cache import Cache
 from gpt1_kernels.block.decode.weights import ModelParams
-from gpt1_kernels.block.op import transformer_blocks
 from gpt1_kernels.block.params import BlockConfig
 from gpt1_kernels.runtime.private import no_autocast
 
 
 class Decoder(ABC):
     """Continues `rows` sequences of up to `capacity` tokens. Logits are [rows, V], in fp32."""
+
+    run_blocks: Callable[..., Tensor]  # `transformer_blocks`, or its reference
 
     def __init__(self, params: ModelParams, *, rows: int, capacity: int) -> None:
         if rows < 1 or not 1 <= capacity <= len(params.positions):
@@ -33,7 +34,7 @@ class Decoder(ABC):
         self.cache.clear()
         x = self.embed(ids, self.cache.advance(ids.shape[1], real)).to(params.head.dtype)
         with no_autocast():
-            return self.logits(transformer_blocks(x, params.blocks, params.config, attend=self.cache.attend)[:, -1])
+            return self.logits(self.run_blocks(x, params.blocks, params.config, attend=self.cache.attend)[:, -1])
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         """A position past the cache's capacity is an error."""

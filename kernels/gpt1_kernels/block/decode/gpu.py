@@ -25,7 +25,7 @@ class KernelDecoder(Decoder):
 
     def __init__(self, weights: DecodeWeights, *, rows: int, capacity: int) -> None:
         super().__init__(weights.params, rows=rows, capacity=capacity)
-        self._padded_head = weights.padded_head
+        self.run_blocks, self._padded_head = transformer_blocks, weights.padded_head
         fits = rows <= FEW_ROWS and all(block.fc.weight.shape[1] <= MAX_WIDTH for block in self.params.blocks)
         self.variant = "few_rows" if fits else "cublas"
 
