@@ -358,7 +358,8 @@ def test_the_tokenizer_reads_what_generate_returns(tokenizer):
 @pytest.mark.exhaustive
 def test_the_released_weights_give_transformers_tokens():
     name = "openai-community/openai-gpt"
-    if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
+    cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in ("model.safetensors", "tokenizer.json")]
+    if not all(isinstance(path, str) for path in cached):
         pytest.skip(f"needs the released weights: hf download {name}")
     stock = pytest.importorskip("transformers").OpenAIGPTLMHeadModel.from_pretrained(name)
     model, tokenizer = gpt1.GPT.from_pretrained(name), gpt1.Tokenizer.from_pretrained(name)
