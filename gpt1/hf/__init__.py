@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from gpt1.hf.hub_kernels import remove_hub_kernels
 from gpt1.hf.subclass import FUSED, Fused
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -31,7 +32,6 @@ def fuse(model: _Model, *, return_logits: bool | None = None, skip_padding: bool
     Raises:
         TypeError: If the model holds none of these architectures.
     """
-    from gpt1.hf import attachments
     from gpt1.hf.backbone import Backbone
 
     for family in _FAMILIES:
@@ -53,7 +53,7 @@ def fuse(model: _Model, *, return_logits: bool | None = None, skip_padding: bool
         if is_backbone(module) or any(map(is_backbone, module.children())):
             # A subclass of the same name survives copying, pickling and DataParallel; a patched `forward` would not.
             module.__class__ = FUSED.get(type(module), type(module))
-            attachments.remove_hub_kernels(module)
+            remove_hub_kernels(module)
             if isinstance(module, Fused):
                 module.prepare(return_logits=return_logits, skip_padding=skip_padding)
     return model

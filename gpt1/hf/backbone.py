@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import activations
+from transformers import activations, modeling_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.pytorch_utils import Conv1D
 
-from gpt1.hf import attachments
 from gpt1.hf.subclass import Fused, continues_cache, take_documents
 from gpt1.model.adapters import guard_recomputation
 from gpt1.model.fusion import BlockArguments, Obstacle, Stack, in_out_type, read_part, read_stack
@@ -78,7 +77,9 @@ class Backbone(Fused):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if issubclass(cls, nn.Module) and cls.__module__.startswith(__package__):
-            attachments.register_outputs(plain_type(cls))
+            # transformers notes which outputs a class can record when it builds an instance. `fuse` builds none.
+            registry = getattr(modeling_utils, "_CAN_RECORD_REGISTRY", {})
+            dict.__setitem__(registry, str(plain_type(cls)), cls._can_record_outputs)
 
     def blocks(self) -> nn.ModuleList:
         raise NotImplementedError
@@ -96,7 +97,6 @@ class Backbone(Fused):
     def prepare(self: Any, *, return_logits: bool | None, skip_padding: bool | None) -> None:
         if skip_padding is not None:
             self.skips_padding = skip_padding
-        attachments.remove_output_hooks(self)
         self.fusable_stack()
 
     def run(self, arguments: dict[str, Any]) -> Any:
@@ -207,10 +207,7 @@ class Backbone(Fused):
                 arguments["attention_mask"] = additive_mask(inputs, self.dtype, causal=causal)
         elif not continues_cache(arguments) and getattr(arguments.get("attention_mask"), "shape", ())[:-1] == (1,):
             arguments["attention_mask"] = self.read(arguments, None).key_mask  # or one row is cut up among the batch
-        try:
-            return self.stock_forward(self, **arguments)
-        finally:
-            attachments.remove_output_hooks(self)
+        return self.stock_forward(self, **arguments)
 
 
 def additive_mask(inputs: Inputs, dtype: torch.dtype, *, causal: bool) -> Tensor:

@@ -15,6 +15,8 @@ from gpt1_kernels.support import has_global_hooks, has_hooks, notice, parameters
 
 _Type = TypeVar("_Type", bound=type)
 
+# transformers leaves this hook on. It acts only while transformers' own code collects states or attention weights.
+_COLLECTS_OUTPUTS = "output_capturing_hook"
 # Each type whose `forward` the fused ops compute, and the test of the settings under which they do.
 _PLAIN: dict[type, Callable[[Any], bool] | None] = {
     nn.Dropout: None,
@@ -40,7 +42,7 @@ def obstacle_in(name: str, module: Any, kind: type | None = None) -> str | None:
     only_if: Any = _PLAIN.get(found, False)
     if only_if is False or (kind is not None and found is not kind):
         return f"{name} is a {found.__module__}.{found.__name__}"
-    if has_hooks(module):
+    if has_hooks(module, harmless=_COLLECTS_OUTPUTS):
         return f"{name} has a hook"
     if only_if and not only_if(module):
         return f"{name} has a setting that the fused ops lack"
