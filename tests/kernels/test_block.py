@@ -201,6 +201,7 @@ def test_selective_checkpointing_notices_that_lora_adds_to_a_matmul_that_it_kept
         out.sum().backward()
 
 
+@attention_kernels
 def test_an_input_with_gaps_between_its_rows():
     """An adapter's dropout is the one kernel that reads the input itself."""
     stack = Stack(1, adapted=("qkv",), lora_p=0.5)
