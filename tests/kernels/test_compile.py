@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._dynamo  # now: imported under a patched `is_compiling`, it would never know the real one
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 

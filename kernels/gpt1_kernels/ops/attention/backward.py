@@ -19,7 +19,6 @@ from gpt1_kernels.common.dropout_bits import dropout_scale
 from gpt1_kernels.ops.attention import configs
 from gpt1_kernels.ops.attention.forward import Output
 from gpt1_kernels.ops.attention.tiles import (
-    QKV,
     TUNING_KEY,
     apply_mask,
     first_tile,
@@ -36,6 +35,7 @@ from gpt1_kernels.ops.attention.tiles import (
     store_tile,
 )
 from gpt1_kernels.runtime.launch import kernel
+from gpt1_kernels.runtime.records import launcher
 
 _GRADS = ("grad_qkv", "bias_partial")
 
@@ -122,13 +122,14 @@ def attention_query_grad_kernel(
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
     CAUSAL: tl.constexpr,
+    TOKEN_STRIDES: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_N queries and walks their keys, as forward does. It leaves `row_stats` for dK and dV."""
     WIDTH: tl.constexpr = HEADS * HEAD_DIM
     b, h, head, order, tiles = locate(length, HEADS, BLOCK_N)
     i = tiles - 1 - order
     masks, place = (spans, keep_bits, band), (b, head, tiles, i, length)
-    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM)
+    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM, TOKEN_STRIDES)
     start = b * length * WIDTH + h * HEAD_DIM  # in the output and its gradient
     rows = (head * tiles + i) * BLOCK_N + tl.arange(0, BLOCK_N)
 
@@ -215,13 +216,14 @@ def attention_key_grad_kernel(
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
     CAUSAL: tl.constexpr,
+    TOKEN_STRIDES: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_N keys and their values, and walks the queries that see them, BLOCK_M at a time."""
     WIDTH: tl.constexpr = HEADS * HEAD_DIM
     b, h, head, j, tiles = locate(length, HEADS, BLOCK_N)
     masks, place = (spans, keep_bits, band), (b, head, tiles, j, length)
-    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM)
+    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM, TOKEN_STRIDES)
     operands = (
         load_tile(keys, j, length, HEAD_DIM, BLOCK_N, RAGGED),
         load_tile(values, j, length, HEAD_DIM, BLOCK_N, RAGGED),
@@ -265,7 +267,9 @@ class QKVGrads(NamedTuple):
 def backward(
     *,
     grad: Tensor,
-    qkv: QKV,
+    qkv: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
     output: Output,
     spans: Tensor | None,
     keep_threshold: int,
@@ -274,14 +278,17 @@ def backward(
     causal: bool = True,
     max_document_length: int = 0,
 ) -> QKVGrads:
-    """`grad` is contiguous. The rest are what `forward` took and gave."""
-    shared, tiles = problem(qkv, sm_scale, causal, max_document_length)
+    """Takes what `forward` took and gave."""
+    shared, tiles = problem(qkv, k, v, sm_scale, causal, max_document_length)
     out, lse, keep_bits = output
     batch, length, heads, head_dim = out.shape
     grad_qkv = out.new_empty(batch, length, 3, heads, head_dim)
     bias_partial = lse.new_empty(batch * tiles, 3 * heads * head_dim) if sum_bias else None
-    shared.update(spans=spans, keep_bits=keep_bits, grad=grad, KEEP_THRESHOLD=keep_threshold)
+    shared.update(spans=spans, keep_bits=keep_bits, grad=grad.contiguous(), KEEP_THRESHOLD=keep_threshold)
     shared.update(row_stats=lse.new_empty(2 * lse.numel()), grad_qkv=grad_qkv, bias_partial=bias_partial)
     attention_query_grad_kernel(out=out, lse=lse, **shared)
     attention_key_grad_kernel(**shared)
     return QKVGrads(grad_qkv, bias_partial)
+
+
+attention_backward = launcher(backward, "attention_backward")

@@ -36,7 +36,10 @@ def forward(a: Any) -> Table:
 def queries(a: Any) -> Table:
     if _is_wide(a):
         return {"amd": _stages(1), "other": _stages(2, num_warps=8)}
-    return {"amd": _stages(1), "other": _stages(2, 3) if a.keep_bits is None else _stages(3, 2)}
+    table = {"amd": _stages(1), "other": _stages(2, 3) if a.keep_bits is None else _stages(3, 2)}
+    if a.strides is not None and not _is_plain(a):
+        table["mma.sync"] = _stages(2)  # with three inputs' addresses, a third stage spills
+    return table
 
 
 def keys(a: Any) -> Table:

@@ -12,7 +12,6 @@ from gpt1_kernels.common.dropout import Dropout
 from gpt1_kernels.common.dropout_bits import draw_words, dropout_scale
 from gpt1_kernels.ops.attention import configs
 from gpt1_kernels.ops.attention.tiles import (
-    QKV,
     TUNING_KEY,
     apply_mask,
     first_tile,
@@ -27,6 +26,7 @@ from gpt1_kernels.ops.attention.tiles import (
     store_tile,
 )
 from gpt1_kernels.runtime.launch import kernel
+from gpt1_kernels.runtime.records import launcher
 
 
 @triton.jit
@@ -90,13 +90,14 @@ def attention_forward_kernel(
     PRECISION: tl.constexpr,
     SM_SCALE: tl.constexpr,
     CAUSAL: tl.constexpr,
+    TOKEN_STRIDES: tl.constexpr,
 ) -> None:
     """A program owns BLOCK_N queries of one head. It writes their output, and log2 of their softmax denominators."""
     WIDTH: tl.constexpr = HEADS * HEAD_DIM
     b, h, head, order, tiles = locate(length, HEADS, BLOCK_N)
     i = tiles - 1 - order  # the longest rows start first
     masks, place = (spans, keep_bits, band), (b, head, tiles, i, length)
-    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM)
+    queries, keys, values = input_heads((qkv, k, v, strides), b, h, length, HEADS, HEAD_DIM, TOKEN_STRIDES)
     operands = load_tile(queries, i, length, HEAD_DIM, BLOCK_N, RAGGED), keys, values
 
     # The maximum starts finite, so that a row which sees no key never computes inf - inf.
@@ -128,24 +129,32 @@ class Output(NamedTuple):
 
 def forward(
     *,
-    qkv: QKV,
+    qkv: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
     spans: Tensor | None,
     dropout: Dropout,
     sm_scale: float,
     causal: bool = True,
     max_document_length: int = 0,
 ) -> Output:
-    """`max_document_length`, unless 0, sizes dropout's bits. In a longer document they would repeat."""
-    shared, tiles = problem(qkv, sm_scale, causal, max_document_length)
-    first, band, block = shared["qkv"], shared["band"], shared["BLOCK_N"]
-    batch, length, *_, heads, head_dim = first.shape
+    """`qkv` is all three, packed; or with `k` and `v`, the queries.
+
+    `max_document_length`, unless 0, sizes dropout's bits. In a longer document they would repeat.
+    """
+    shared, tiles = problem(qkv, k, v, sm_scale, causal, max_document_length)
+    band, block = shared["band"], shared["BLOCK_N"]
+    batch, length, *_, heads, head_dim = qkv.shape
     keep_bits = None
     if dropout.seed is not None:
         drawn = tiles * (tiles + 1) // 2 if band is None else tiles * band
         keep_bits = draw_words(dropout, rows=batch * heads * drawn, width=2 * block)  # a row is a tile
-    out = first.new_empty(batch, length, heads, head_dim)
-    lse = first.new_empty(batch, heads, tiles * block, dtype=torch.float32)
+    out = qkv.new_empty(batch, length, heads, head_dim)
+    lse = qkv.new_empty(batch, heads, tiles * block, dtype=torch.float32)
     attention_forward_kernel(
         spans=spans, keep_bits=keep_bits, out=out, lse=lse, KEEP_THRESHOLD=dropout.keep_threshold, **shared
     )
     return Output(out, lse, keep_bits)
+
+
+attention_forward = launcher(forward, "attention_forward")

@@ -1,12 +1,12 @@
 """Attention: checks, backend choice and autograd."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpt1_kernels.common.dropout import Dropout, draw_seed, keep_threshold
+from gpt1_kernels.common.dropout import Dropout
 from gpt1_kernels.ops.attention import pytorch
 from gpt1_kernels.ops.attention.spans import check_document_lengths, check_masks, make_spans
 from gpt1_kernels.runtime.autograd import first_order, refuse_func_transforms
@@ -112,17 +112,10 @@ def _attend(
         )
     refuse_func_transforms()
     sm_scale = float(int(head_dim) ** -0.5 if scale is None else scale)
-    options = _Options(keep_threshold(dropout_p), sm_scale, bool(causal), max_document_length)
+    settings = {"sm_scale": sm_scale, "causal": bool(causal), "max_document_length": max_document_length}
     qkv, keys, values = (*inputs, None, None)[:3]
-    spans, seed = make_spans(key_mask, document_ids), draw_seed(first.device, options.keep_threshold)
-    return _Attention.apply(qkv, keys, values, spans, seed, options)
-
-
-class _Options(NamedTuple):
-    keep_threshold: int
-    sm_scale: float
-    causal: bool
-    max_document_length: int
+    spans, (seed, _, threshold) = make_spans(key_mask, document_ids), Dropout.draw(dropout_p, first.device)
+    return _Attention.apply(qkv, keys, values, spans, seed, threshold, settings)
 
 
 class _Attention(torch.autograd.Function):
@@ -134,23 +127,21 @@ class _Attention(torch.autograd.Function):
         v: Tensor | None,
         spans: Tensor | None,
         seed: Tensor | None,
-        options: _Options,
+        threshold: int,
+        settings: dict[str, Any],
     ) -> Tensor:
-        from gpt1_kernels.ops.attention.launchers import Problem, attention_forward
+        from gpt1_kernels.ops.attention.forward import attention_forward
 
-        problem = Problem(qkv, k, v, spans, options.sm_scale, options.causal, options.max_document_length)
-        output = attention_forward(problem=problem, dropout=Dropout(seed, 0, options.keep_threshold))
+        output = attention_forward(qkv=qkv, k=k, v=v, spans=spans, dropout=Dropout(seed, 0, threshold), **settings)
         ctx.save_for_backward(qkv, k, v, spans, *output)
-        ctx.options = options
+        ctx.settings = {"keep_threshold": threshold, "sum_bias": False, **settings}
         return output.out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        from gpt1_kernels.ops.attention.launchers import Output, Problem, attention_backward
+        from gpt1_kernels.ops.attention.backward import Output, attention_backward
 
         qkv, k, v, spans, *output = ctx.saved_tensors
-        threshold, *settings = ctx.options
-        problem = Problem(qkv, k, v, spans, *settings)
-        grad_qkv = attention_backward(grad=grad, problem=problem, output=Output(*output), keep_threshold=threshold)
-        return *((grad_qkv, None, None) if k is None else grad_qkv.unbind(2)), None, None, None
+        grads = attention_backward(grad=grad, qkv=qkv, k=k, v=v, output=Output(*output), spans=spans, **ctx.settings)
+        return *((grads.qkv, None, None) if k is None else grads.qkv.unbind(2)), None, None, None, None

@@ -18,26 +18,33 @@ from gpt1_kernels.runtime.backend import full_precision
 
 _SPAN_ALIGNMENT = tl.constexpr(SPAN_ALIGNMENT)
 
-QKV = Tensor | tuple[Tensor, ...]  # packed and contiguous, or apart
 # The two masks share a choice, as they share their inner loops.
 TUNING_KEY = ("KEEP_THRESHOLD", "HEADS", "HEAD_DIM", "BLOCK_N", "RAGGED", "PRECISION")
 
 
-def problem(qkv: QKV, sm_scale: float, causal: bool, max_document_length: int) -> tuple[dict[str, Any], int]:
+def problem(
+    qkv: Tensor, k: Tensor | None, v: Tensor | None, sm_scale: float, causal: bool, max_document_length: int
+) -> tuple[dict[str, Any], int]:
     """The arguments that all three kernels share, and the number of tiles along a head's tokens."""
-    first, k, v = (qkv, None, None) if isinstance(qkv, Tensor) else qkv
-    batch, length, *_, heads, head_dim = first.shape
-    is_fp32 = first.dtype == torch.float32
+    strides = token_strides = None
+    if k is None or v is None:
+        qkv = qkv.contiguous()
+    else:
+        qkv, k, v = apart = [x if x.stride(3) == 1 else x.contiguous() for x in (qkv, k, v)]
+        strides = tuple(x.stride(axis) for x in apart for axis in (0, 2))  # these may vary with the length
+        token_strides = tuple(x.stride(1) for x in apart)
+    batch, length, *_, heads, head_dim = qkv.shape
+    is_fp32 = qkv.dtype == torch.float32
     block = 32 if is_fp32 else 64
     tiles = (length + block - 1) // block
     band = None if causal else tiles  # see `keep_mask`
     if max_document_length:
         band = torch.sym_min(tiles, (max_document_length + block - 2) // block + 1)
     arguments = {
-        "qkv": first,
+        "qkv": qkv,
         "k": k,
         "v": v,
-        "strides": None if k is None else tuple(stride for x in qkv for stride in x.stride()[:3]),
+        "strides": strides,
         "band": band,
         "batch": batch,
         "length": length,
@@ -45,9 +52,10 @@ def problem(qkv: QKV, sm_scale: float, causal: bool, max_document_length: int) -
         "HEAD_DIM": head_dim,
         "BLOCK_N": block,
         "RAGGED": length % block != 0,  # the last tile is not full
-        "PRECISION": "tf32" if is_fp32 and not full_precision(first.dtype) else "ieee",
+        "PRECISION": "tf32" if is_fp32 and not full_precision(qkv.dtype) else "ieee",
         "SM_SCALE": sm_scale,
         "CAUSAL": causal,
+        "TOKEN_STRIDES": token_strides,
     }
     return arguments, tiles
 
@@ -109,16 +117,22 @@ def packed_heads(
 
 @triton.jit
 def input_heads(
-    inputs: tl.tuple, b: tl.tensor, h: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
+    inputs: tl.tuple,
+    b: tl.tensor,
+    h: tl.tensor,
+    length: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TOKEN_STRIDES: tl.constexpr,
 ) -> tl.tuple:
-    """As `packed_heads`, from (qkv, k, v, strides). Packed strides are constants, which saves registers."""
+    """The same from (qkv, k, v, strides). The strides between tokens are constants, or the loops' addresses spill."""
     qkv, _k, _v, strides = inputs
     if strides is None:
         heads = packed_heads(qkv, b, h, length, HEADS, HEAD_DIM)
     else:
         heads = ()
         for i in tl.static_range(3):
-            heads += ((inputs[i] + b * strides[3 * i] + h.to(tl.int64) * strides[3 * i + 2], strides[3 * i + 1]),)
+            heads += ((inputs[i] + b * strides[2 * i] + h.to(tl.int64) * strides[2 * i + 1], TOKEN_STRIDES[i]),)
     return heads
 
 

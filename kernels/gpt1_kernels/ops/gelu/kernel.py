@@ -143,7 +143,7 @@ class GeluGrads(NamedTuple):
 
 
 def forward(*, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
-    """All tensors are contiguous, here and in `backward`."""
+    x, bias = x.contiguous(), contiguous(bias)
     out, width = torch.empty_like(x), x.shape[-1]
     gelu_forward_kernel(x=x, bias=bias, out=out, rows=x.numel() // width, WIDTH=width, EXACT=exact)
     return out
@@ -153,6 +153,7 @@ def backward(
     *, grad: Tensor, x: Tensor, bias: Tensor | None, exact: bool, sum_bias: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient of `x`, and partial sums of the bias's."""
+    grad, x, bias = grad.contiguous(), x.contiguous(), contiguous(bias)
     grad_x, width = torch.empty_like(x), x.shape[-1]
     rows = x.numel() // width
     groups = devices.resident_programs(x, (rows + 63) // 64, each=4, strips=(width + 511) // 512)
@@ -171,14 +172,10 @@ def backward(
     return grad_x, partial
 
 
-@launcher
-def bias_gelu_forward(*, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
-    return forward(x=x.contiguous(), bias=contiguous(bias), exact=exact)
+bias_gelu_forward = launcher(forward, "bias_gelu_forward")
 
 
 @launcher
 def bias_gelu_backward(*, grad: Tensor, x: Tensor, bias: Tensor | None, exact: bool, sum_bias: bool) -> GeluGrads:
-    grad_x, partial = backward(
-        grad=grad.contiguous(), x=x.contiguous(), bias=contiguous(bias), exact=exact, sum_bias=sum_bias
-    )
+    grad_x, partial = backward(grad=grad, x=x, bias=bias, exact=exact, sum_bias=sum_bias)
     return GeluGrads(grad_x, finish_sums((partial,), x.dtype if bias is None else bias.dtype))

@@ -14,8 +14,10 @@ from torch import Tensor
 from gpt1_kernels.common.dropout import Dropout
 from gpt1_kernels.common.dropout_bits import drop, row_bits
 from gpt1_kernels.common.rows import columns, load_rows, load_vector, piece_width, store_piece
+from gpt1_kernels.common.sums import finish_sums
 from gpt1_kernels.runtime import devices
-from gpt1_kernels.runtime.launch import kernel
+from gpt1_kernels.runtime.launch import contiguous, kernel
+from gpt1_kernels.runtime.records import launcher
 
 _KEY = ("KEEP_THRESHOLD", "WIDTH", "PIECE")
 _MOST_STAGED = 90 * 1024  # bytes; an RTX card gives a program 99 KB of shared memory
@@ -245,11 +247,11 @@ def forward(
     sum_dtype: torch.dtype | None = None,
     save: bool = True,
 ) -> Output:
-    """The sum is written if `sum_dtype` is given, and x_hat and rstd if `save`. All tensors are contiguous.
+    """The sum is written if `sum_dtype` is given, and x_hat and rstd if `save`.
 
     With `residual_weight`, `residual` is the x_hat of the LayerNorm that has that gain, and `residual_bias` if any.
     """
-    width = x.shape[-1]
+    x, width = x.contiguous(), x.shape[-1]
     rows = x.numel() // width
     output = Output(
         out=torch.empty_like(x, dtype=out_dtype),
@@ -259,12 +261,12 @@ def forward(
     )
     layer_norm_forward_kernel(
         x=x,
-        x_bias=x_bias,
-        residual=residual,
-        residual_weight=residual_weight,
-        residual_bias=residual_bias,
-        weight=weight,
-        bias=bias,
+        x_bias=contiguous(x_bias),
+        residual=contiguous(residual),
+        residual_weight=contiguous(residual_weight),
+        residual_bias=contiguous(residual_bias),
+        weight=weight.contiguous(),
+        bias=contiguous(bias),
         out=output.out,
         sum_out=output.sum,
         x_hat=output.x_hat,
@@ -293,7 +295,7 @@ def backward(
     residual_dtype: torch.dtype,
     sum_vectors: bool,
 ) -> NormPartialGrads:
-    width = grad.shape[-1]
+    grad, width = grad.contiguous(), grad.shape[-1]
     rows = grad.numel() // width
     programs = _programs(grad, rows, each=2)
     grad_residual = torch.empty_like(grad, dtype=residual_dtype)
@@ -301,10 +303,10 @@ def backward(
     partial = rstd.new_empty(programs, 3 * width) if sum_vectors else None
     layer_norm_backward_kernel(
         grad=grad,
-        grad_sum=grad_sum,
+        grad_sum=contiguous(grad_sum),
         x_hat=x_hat,
         rstd=rstd,
-        weight=weight,
+        weight=weight.contiguous(),
         grad_x=grad_x,
         grad_residual=grad_residual,
         partial=partial,
@@ -317,3 +319,32 @@ def backward(
         PIECE=piece_width(width),
     )
     return NormPartialGrads(grad_residual if grad_x is None else grad_x, grad_residual, partial)
+
+
+layer_norm_forward = launcher(forward, "layer_norm_forward")
+
+
+class NormGrads(NamedTuple):
+    x: Tensor | None  # None where it equals the residual's: a custom op's results may not share memory
+    residual: Tensor
+    vectors: Tensor | None  # those of x_bias, weight and bias, end to end
+
+
+@launcher
+def layer_norm_backward(
+    *,
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x_hat: Tensor,
+    rstd: Tensor,
+    weight: Tensor,
+    dropout: Dropout,
+    x_dtype: torch.dtype,
+    sum_vectors: bool,
+) -> NormGrads:
+    """`backward` for the op on its own, which finishes its sums at once."""
+    saved: dict[str, Any] = {"x_hat": x_hat, "rstd": rstd, "weight": weight, "dropout": dropout}
+    grad_x, grad_residual, partial = backward(
+        grad=grad, grad_sum=grad_sum, **saved, x_dtype=x_dtype, residual_dtype=grad.dtype, sum_vectors=sum_vectors
+    )
+    return NormGrads(None if grad_x is grad_residual else grad_x, grad_residual, finish_sums((partial,), weight.dtype))

@@ -24,9 +24,10 @@ def residual_layer_norm(
     eps: float = 1e-5,
     return_sum: bool = False,
 ) -> Any:
-    """LayerNorm(residual + dropout(x + x_bias)) over the last axis, in the dtype of `residual`, or else of `x`.
+    """`LayerNorm(residual + dropout(x + x_bias))` over the last axis, in the dtype of `residual`, or else of `x`.
 
-    With `return_sum` it gives (that, the sum before the norm), as a pre-norm block needs.
+    `residual` and both biases may be None. With `return_sum` it gives (that, the sum before the norm), as a pre-norm
+    block needs.
     """
     if not x.ndim:
         raise ValueError("x has shape []; it must be [..., width]")
@@ -41,17 +42,9 @@ def residual_layer_norm(
     tensors = [tensor for tensor in (x, residual, weight, bias, x_bias) if tensor is not None]
     unsupported = unsupported_dtype(*[tensor.dtype for tensor in tensors]) or unsupported_width(x.shape[-1])
     if not use_triton("layer_norm", x.device, unsupported) or not x.numel():
-        mask = cpu_dropout.dropout_mask(x, dropout_p)
+        dropout: dict[str, Any] = {"dropout_p": dropout_p, "dropout_mask": cpu_dropout.dropout_mask(x, dropout_p)}
         return reference.residual_layer_norm(
-            x,
-            residual,
-            weight,
-            bias,
-            x_bias=x_bias,
-            dropout_p=dropout_p,
-            eps=eps,
-            return_sum=return_sum,
-            dropout_mask=mask,
+            x, residual, weight, bias, x_bias=x_bias, eps=eps, return_sum=return_sum, **dropout
         )
     refuse_func_transforms()
     options = _Options(keep_threshold(dropout_p), float(eps), return_sum, save=needs_grad(*tensors))
@@ -77,17 +70,21 @@ class _LayerNorm(torch.autograd.Function):
         seed: Tensor | None,
         options: _Options,
     ) -> Any:
-        from gpt1_kernels.ops.layer_norm.launchers import layer_norm_forward
+        from gpt1_kernels.ops.layer_norm.kernel import layer_norm_forward
 
+        dtype = x.dtype if residual is None else residual.dtype
         output = layer_norm_forward(
             x=x,
             x_bias=x_bias,
             residual=residual,
+            residual_weight=None,
+            residual_bias=None,
             weight=weight,
             bias=bias,
             dropout=Dropout(seed, 0, options.keep_threshold),
             eps=options.eps,
-            return_sum=options.return_sum,
+            out_dtype=dtype,
+            sum_dtype=dtype if options.return_sum else None,
             save=options.save,
         )
         ctx.save_for_backward(output.x_hat, output.rstd, weight, seed)
@@ -97,7 +94,7 @@ class _LayerNorm(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor, grad_sum: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        from gpt1_kernels.ops.layer_norm.launchers import layer_norm_backward
+        from gpt1_kernels.ops.layer_norm.kernel import layer_norm_backward
 
         x_hat, rstd, weight, seed = ctx.saved_tensors
         _, needs_residual, *needs_vectors, _, _ = ctx.needs_input_grad
