@@ -20,8 +20,8 @@ def stock():
 def watch(model):
     """A list that gains the number of tokens in each forward pass."""
     widths = []
-    block = next(module for name, module in model.named_modules() if name.endswith("h.0"))
-    block.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    dropout = next(module for name, module in model.named_modules() if name.endswith("transformer.drop"))
+    dropout.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
     return widths
 
 
