@@ -69,8 +69,9 @@ def step_cost(
             restore_tuning({variant: {"EPILOGUE": 1} for variant, way in tuning_choices().items() if "EPILOGUE" in way})
         driver.queries = 0
         step = forward_and_backward()
-        with counting(driver) as update:
-            optimizer.step()
+        for _ in range(2):  # the first step makes the moments
+            with counting(driver) as update:
+                optimizer.step()
 
     entries = update.entries | (first if all_candidates else step).entries
     kernels = {name: _describe(entry, gpu) for name, entry in entries.items()}

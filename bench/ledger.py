@@ -118,12 +118,18 @@ class Ledger(TorchDispatchMode):
 
 
 def _memory_efficient_sdpa(
-    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
 ) -> Tensor:
     """The kernel that SDPA picks on a T4. For CPU tensors it would take its plain formula."""
     if attn_mask is not None:
         attn_mask = torch.where(attn_mask, q.new_zeros(()), -torch.inf).expand(*q.shape[:3], -1)
-    return getattr(torch.ops.aten, _SDPA)(q, k, v, attn_mask, True, dropout_p, **options)[0]
+    return getattr(torch.ops.aten, _SDPA)(q, k, v, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
 
 
 @contextlib.contextmanager
