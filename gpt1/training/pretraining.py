@@ -65,12 +65,12 @@ def pretrain(
     settings = {name: value for name, value in settings.items() if value is not None}
     if "dropout" in settings:
         settings = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), settings.pop("dropout")) | settings
-    reading = {name: settings.pop(name) for name in ("field", "unwrap", "encoding") if name in settings}
+    reading = {name: settings.pop(name) for name in settings.keys() & {"field", "unwrap", "encoding"}}
     config, recipe, running = (_take_fields(settings, kind) for kind in (Config, Recipe, Options))
     if settings or "n_positions" in config:
         raise TypeError(f"pretrain() got an unexpected keyword argument {min(settings, default='n_positions')!r}")
-    options = Options(**{"cuda_graph": True} | running, on_log=on_log)
-    Recipe(**{"steps": 1} | recipe)  # a bad value should not wait for the tokenizing
+    options = dataclasses.replace(Options(cuda_graph=True, on_log=on_log), **running)
+    dataclasses.replace(Recipe(steps=1), **recipe)  # a bad value should not wait for the tokenizing
     check_range("epochs", epochs, 1e-6, MAX_STEPS)
     check_range("vocab_size", config.get("vocab_size"), 1, _MAX_VOCAB_SIZE)
     check_range("batch_size", batch_size, 1)
@@ -82,10 +82,10 @@ def pretrain(
         raise ValueError(f"--model sets its own {' and '.join(sorted(fixed))}")
     if tokenizer and "vocab_size" in config:
         raise ValueError("--tokenizer sets its own vocab_size")
-    out = Path(out).expanduser()
-    corpus = _read_corpus(text, out, reading)
+    folder = Path(out).expanduser()
+    corpus = _read_corpus(text, folder, reading)
 
-    with open_run(out, device) as run:
+    with open_run(folder, device) as run:
         _refuse_to_overwrite(run, tokenizer)
         if tuning and not run.resumed:
             run.use_tuning(Path(tuning).expanduser())
@@ -174,7 +174,7 @@ def _take_fields(settings: dict[str, Any], kind: Any) -> dict[str, Any]:
 def _read_corpus(text: Any, out: Path, reading: dict[str, Any]) -> Corpus:
     if isinstance(text, Corpus):
         if reading:
-            raise ValueError(f"give {' and '.join(reading)} to the Corpus, which reads the text")
+            raise ValueError(f"give {' and '.join(sorted(reading))} to the Corpus, which reads the text")
         return text
     corpus = Corpus(text, exclude=out, **reading)
     # `exclude` spares a source that is the run's folder itself, and that holds the log.

@@ -73,7 +73,7 @@ class Step:
         self._on_gpu = world.device.type == "cuda"
         self._generator = torch.cuda.default_generators[world.device.index] if self._on_gpu else torch.default_generator
         self._loss: Any = _Losses(model, job) if world.size == 1 else None  # under DDP, the first update makes it
-        self._group = None
+        self._group: Any = None
         self._run: Any = self._update
         if options.cuda_graph and self._on_gpu and world.size == 1:
             self._run = GraphedStep(self._update)

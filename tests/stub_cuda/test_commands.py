@@ -74,14 +74,14 @@ def finetune_on_ever_longer_texts(folder):
     from gpt1.tasks.finetuning.job import TaskJob
 
     words = TEXT.replace(",", "").replace('"', "").split() * 4
-    rows = [f"{i} {' '.join(words[: 120 * (1 + i // 128)])},{'ny'[i % 2]}" for i in range(512)]
+    rows = [f"{i} {' '.join(words[: 200 if i < 320 else 500])},{'ny'[i % 2]}" for i in range(512)]
     (folder / "data.csv").write_text("\n".join(["text,label", *rows]))
 
     def rising(job, step):
-        return sorted(job.train, key=lambda example: example.size)[32 * step : 32 * (step + 1)]
+        return sorted(job.train, key=lambda example: example.size)[56 * step : 56 * (step + 1)]
 
     with mock.patch.object(TaskJob, "examples", rising), mock.patch("gpt1.training.run.Run.save"):
-        flags = "--preset", "gpt1", "--epochs", 1, "--micro-batch-size", 32, "--out", folder / "run"
+        flags = "--preset", "gpt1", "--epochs", 1, "--batch-size", 56, "--micro-batch-size", 56, "--out", folder / "run"
         _, seen = run("finetune", "classification", folder / "data.csv", *flags)
     assert seen.replays and (folder / "run/results.json").exists()
 
