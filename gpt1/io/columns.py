@@ -35,6 +35,7 @@ class Columns(NamedTuple):
     default_header: Sequence[str] = ()  # for a file without one
     ragged: bool = False  # rows differ in length, and the header's last column is each row's last cell
     aliases: Mapping[str, str] = {}  # a column's second name
+    errors_are_text: bool = False  # #N/A and its kin; a stored run that read them so must get the same examples
 
     def find(self, names: Sequence[str], where: str) -> dict[str, int]:
         """The place of each wanted column that is among `names`. An exact spelling goes before a loose one."""
@@ -90,7 +91,7 @@ def header_rows(
         elif columns.label is None or not is_blank(cells):
             row = Row(source, *_cells(names, places, [*cells, *[""] * (len(names) - len(cells))]))
             for column in columns.required:
-                if _SPREADSHEET_ERROR.fullmatch(str(row.cells[column]).strip()):
+                if _SPREADSHEET_ERROR.fullmatch(str(row.cells[column]).strip()) and not columns.errors_are_text:
                     row.cells[column] = ""
                     failed.append(source)
             yield row

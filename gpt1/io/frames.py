@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +104,7 @@ def _arrow_batches(path: Path) -> Iterator[Any]:
 
 def _excel_rows(path: Path, columns: Columns) -> Iterator[Row]:
     """From the sheet whose header has most of the wanted names."""
-    sheets, candidates = _excel_sheets(path), []
+    sheets, candidates = _excel_sheets(path, unsaved="" if columns.errors_are_text else "#N/A"), []
     for title, rows in sheets.items():
         filled = [(n, list(map(str, row))) for n, row in enumerate(rows[:HEADER_WITHIN], 1) if not is_blank(row)]
         candidates += [(columns.header_score(names, n == filled[0][0]), title, n, names) for n, names in filled]
@@ -126,7 +126,7 @@ def _excel_rows(path: Path, columns: Columns) -> Iterator[Row]:
     return header_rows((f"{path}, row {max(start, 1)}", names), numbered, columns)
 
 
-def _excel_sheets(path: Path) -> dict[str, list[list[Any]]]:
+def _excel_sheets(path: Path, unsaved: str) -> dict[str, list[list[Any]]]:
     """The library gives either a formula or the value that was saved for it, so the file is read both ways."""
     openpyxl, sheets = _library("openpyxl", "excel", path), {}
     with path.open("rb") as file, _reading(path):
@@ -134,13 +134,15 @@ def _excel_sheets(path: Path) -> dict[str, list[list[Any]]]:
         for saved, written in zip(values, formulas, strict=True):
             saved.reset_dimensions()  # some programs record a wrong size
             written.reset_dimensions()
-            sheets[saved.title] = [list(map(_excel_cell, *rows)) for rows in zip(saved, written, strict=True)]
+            sheets[saved.title] = [
+                list(map(_excel_cell, *rows, repeat(unsaved))) for rows in zip(saved, written, strict=True)
+            ]
     return sheets
 
 
-def _excel_cell(saved: Any, written: Any) -> Any:
+def _excel_cell(saved: Any, written: Any, unsaved: str) -> Any:
     if saved.value is None:
-        return "#N/A" if (saved.data_type, written.data_type) == ("n", "f") else ""  # a formula never computed
+        return unsaved if (saved.data_type, written.data_type) == ("n", "f") else ""  # a formula never computed
     return _EXCEL_ESCAPE.sub("\n", saved.value) if isinstance(saved.value, str) else saved.value
 
 
