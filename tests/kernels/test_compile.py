@@ -67,6 +67,7 @@ def step(model, call, ids, **masks):
     return loss, [parameter.grad for parameter in model.parameters()]
 
 
+@attention_kernels  # in bf16, SDPA's plain formula rounds its gradient differently once compiled
 def test_the_model_compiles_as_one_graph_for_any_length():
     model = tiny_model(0.2)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -94,6 +95,7 @@ def test_the_single_ops_compile_as_one_graph():
     torch.testing.assert_close(*results)
 
 
+@attention_kernels
 @pytest.mark.parametrize(
     "where", [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.exhaustive)]
 )

@@ -37,7 +37,7 @@ def problem(
     is_fp32 = qkv.dtype == torch.float32
     block = 32 if is_fp32 else 64
     tiles = (length + block - 1) // block
-    band = None if causal else tiles  # see `keep_mask`
+    band: Any = None if causal else tiles  # see `keep_mask`
     if max_document_length:
         band = torch.sym_min(tiles, (max_document_length + block - 2) // block + 1)
     arguments = {
