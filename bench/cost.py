@@ -16,6 +16,7 @@ from bench.task_batches import BATCH_SIZE, LM_WEIGHT, TASKS, task_examples, task
 from gpt1.tasks.predicting.packing import pack
 from gpt1.training.optimizer import AdamW
 from gpt1_kernels import restore_tuning, tuning_choices
+from gpt1_kernels.support import static_shapes
 
 MASKS = ("none", "padding", "documents")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -47,7 +48,8 @@ def step_cost(
         examples = task_examples(TASKS[finetune], settings, BATCH_SIZE)
         packed = pack(examples, mean_per_sequence=True, longest=max(len(each.sequences[0]) for each in examples))
 
-    with stand_in(gpu, try_all=all_candidates) as driver:
+    # As in a graph: no values are computed here, so there is no count of real tokens to read.
+    with stand_in(gpu, try_all=all_candidates) as driver, static_shapes():
         with counting(driver):
             model = task_model(TASKS[finetune], settings) if finetune else gpt1.GPT(settings)
             getattr(model, "gpt", model).gradient_checkpointing_enable(checkpointing)
