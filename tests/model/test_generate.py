@@ -281,6 +281,15 @@ def test_a_step_that_cannot_be_captured_goes_on_without_a_graph(model, notices):
 
 
 @pytest.mark.gpu
+def test_the_modules_are_captured_when_their_first_step_fills_the_window(model, notices):
+    model.cuda().transformer.fused = False
+    ids = tokens(1, model.config.n_positions - 1, device="cuda")
+    settings = {"max_new_tokens": 8, "sliding_window": True}
+    assert torch.equal(model.generate(ids, **settings), model.generate(ids, cuda_graph=False, **settings))
+    assert not notices()
+
+
+@pytest.mark.gpu
 def test_two_threads_get_their_own_tokens(model, backend, notices):
     prompts = tokens(4, 1, 3, device="cuda")
     expected = [model.cuda().generate(ids, max_new_tokens=8, cuda_graph=False) for ids in prompts]

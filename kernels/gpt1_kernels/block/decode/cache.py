@@ -38,10 +38,11 @@ class Cache:
 
     def advance(self, count: int, real: Tensor | None = None) -> Tensor:
         """Make room for `count` tokens a row, and give their positions. `real`, [rows, count], is False at padding."""
-        start, end = self._used, self._used + count
-        if end > self.capacity:
+        is_capturing = self.lengths.is_cuda and torch.cuda.is_current_stream_capturing()
+        start = 0 if is_capturing else self._used  # a full cache may be cleared before the graph is replayed
+        if (end := start + count) > self.capacity:
             raise ValueError(f"the input makes {end} tokens; the cache has room for {self.capacity}")
-        if self.lengths.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing:
             self._is_captured = True
         else:
             self._used = end
