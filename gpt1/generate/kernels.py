@@ -6,7 +6,7 @@ the model's. They are kept beside the model, not on it, so they are never pickle
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -59,18 +59,20 @@ def kernel_decoder(
 ) -> Iterator[KernelDecoder | GraphedDecoder]:
     """A call takes the model's buffers for as long as it runs, so another thread or open stream makes its own."""
     dtype, device = compute_dtype(params.head), params.head.device
+    graphed = cuda_graph and device.type == "cuda"
     buffers = _KEPT.pop(model, None) if cuda_graph else None
     if buffers is None or not buffers.weights.fits(params, dtype):
         del buffers
         buffers = _Buffers(DecodeWeights(params, dtype))
     buffers.weights.load(params)
     try:
-        yield buffers.decoder(rows, capacity, graphed=cuda_graph and device.type == "cuda")
+        with suppress(GeneratorExit):  # a stream that is closed early has not failed
+            yield buffers.decoder(rows, capacity, graphed)
     finally:
-        if cuda_graph:
-            if device.type == "cuda":  # the next call may queue its work on another CUDA stream
-                torch.cuda.current_stream(device).synchronize()
-            _KEPT[model] = buffers
+        if graphed:  # the next call may queue its work on another CUDA stream
+            torch.cuda.current_stream(device).synchronize()
+    if cuda_graph:  # only now: an error or an interrupt may have cut a trial or a capture short
+        _KEPT[model] = buffers
 
 
 def release_decode_buffers(model: nn.Module) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gpt1
+from gpt1_kernels.decode import KernelDecoder
 from tests.stub_cuda.observe import counting
 from tests.stub_cuda.support import counts_of, on_gpu, token_ids
 
@@ -55,6 +56,17 @@ def test_one_graph_serves_every_prompt_length_and_setting():
             model.generate(token_ids(1, 8), max_new_tokens=11, num_beams=2)
             model.generate(token_ids(2, 510), max_new_tokens=6, sliding_window=True)  # one token comes from a prefill
     assert (seen.captures, seen.replays) == (0, 40 + 10 + 4)
+
+
+def test_an_interrupted_first_call_leaves_nothing_half_made_and_a_closed_stream_keeps_its_graph():
+    model, ids = model_of(), token_ids(1, 8)
+    with mock.patch.object(KernelDecoder, "step", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        model.generate(ids, max_new_tokens=3)
+    with counting() as seen:
+        steps = model.stream(ids, max_new_tokens=9)
+        next(steps), next(steps), steps.close()
+        model.generate(ids, max_new_tokens=3)
+    assert (seen.captures, seen.replays) == (1, 2)
 
 
 def test_many_rows_run_on_cublas():
