@@ -13,9 +13,9 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NoReturn
 
-from gpt1.generate.cache import KVCache
 from gpt1.generate.kernels import release_decode_buffers
 from gpt1.generate.loop import generate, stream
+from gpt1.generate.modules import KVCache
 from gpt1.generate.scoring import score
 
 __all__ = ["Generation", "KVCache", "generate", "release_decode_buffers", "score", "stream"]

@@ -21,12 +21,8 @@ class _Search:
     """One prompt's beams."""
 
     def __init__(self, request: Request, stops: StopStrings | None, prompt: int) -> None:
-        self._settings, self._new_tokens, self._stops, self._prompt = (
-            request.settings,
-            request.new_tokens,
-            stops,
-            prompt,
-        )
+        self._settings, self._new_tokens = request.settings, request.new_tokens
+        self._stops, self._prompt = stops, prompt
         # The beams start alike, so only the first counts.
         self.running = [_Beam(0.0, [])] + [_Beam(-math.inf, [])] * (request.settings.num_beams - 1)
         self.finished: list[_Beam] = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpt1.generate.beams import beam_search
 from gpt1.generate.ending import Ending
-from gpt1.generate.rows import Request, open_rows, read_request, repeat_rows
+from gpt1.generate.rows import Request, open_rows, read_request
 from gpt1.generate.sampling import Chooser
 from gpt1.generate.settings import Settings
 from gpt1.model import LanguageModel
@@ -22,9 +22,9 @@ def generate(model: LanguageModel, input_ids: Tensor, attention_mask: Tensor | N
     The settings have transformers' names, and docs/generation.md lists them. Dropout is off, whatever the model's mode.
     """
     request = read_request(model, input_ids, attention_mask, Settings.read("generate", settings))
-    prompts = repeat_rows(input_ids, request.settings.num_return_sequences)
+    prompts = input_ids.repeat_interleave(request.settings.num_return_sequences, 0)
     if not request.new_tokens:
-        return prompts.clone()
+        return prompts
     if request.settings.num_beams > 1:
         return torch.column_stack([prompts, beam_search(request)])
     ending = _ending(request)

@@ -9,16 +9,34 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from gpt1.generate.cache import KVCache
 from gpt1.generate.graph import Graphed
 from gpt1.hf.habits import TransformersHabits
 from gpt1.model import LanguageModel
+from gpt1.model.inputs import Inputs
 from gpt1.model.plain import is_hooked, obstacle
+from gpt1_kernels.decode import Cache
 
 _FEWEST_STEPS_TO_CAPTURE = 8  # a capture costs a few plain steps
 
 _evaluators: Counter[nn.Module] = Counter()  # how many calls hold each module out of training mode
 _evaluators_lock = threading.Lock()
+
+
+class KVCache(Cache):
+    """The keys and values of up to `capacity` tokens a row, padding included. Pass it to the model as `cache=`.
+
+    Each call continues the last. Positions count real tokens only, so padding moves nothing. A CUDA graph can replay
+    a call.
+    """
+
+    def admit(self, inputs: Inputs) -> Inputs:
+        """Give the new tokens their slots, and their positions unless they have some."""
+        if inputs.document_ids is not None:
+            raise ValueError("a cache holds one document a row; it cannot take document_ids")
+        if (rows := inputs.shape[:-1].numel()) != self.rows:
+            raise ValueError(f"the input has {rows} rows; the cache has {self.rows}")
+        positions = self.advance(inputs.shape[-1], inputs.key_mask)
+        return inputs._replace(position_ids=positions) if inputs.position_ids is None else inputs
 
 
 class ModuleDecoder:

@@ -53,11 +53,7 @@ def read_request(model: LanguageModel, ids: Tensor, mask: Tensor | None, setting
         )
     order = mask.byte().argsort(dim=1, stable=True)[:, -longest:]
     prompts = ids.long().masked_fill(~mask, -1).gather(1, order)
-    return Request(model, repeat_rows(prompts, copies), min(lengths) < longest, new_tokens, settings)
-
-
-def repeat_rows(rows: Tensor, copies: int) -> Tensor:
-    return rows[:, None].expand(-1, copies, -1).flatten(0, 1)
+    return Request(model, prompts.repeat_interleave(copies, 0), min(lengths) < longest, new_tokens, settings)
 
 
 class Rows:

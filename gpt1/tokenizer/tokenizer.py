@@ -140,14 +140,10 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
 
     def __len__(self) -> int:
-        return self._size
+        return max(self._tokens) + 1
 
     def __reduce__(self) -> tuple[type, tuple[tokenizers.Tokenizer]]:
         return type(self), (self._backend,)  # the backend forgets `encode_special_tokens` when pickled
-
-    @cached_property
-    def _size(self) -> int:
-        return max(self._tokens) + 1
 
     @cached_property
     def _tokens(self) -> dict[int, str]:
