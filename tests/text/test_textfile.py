@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from gpt1.io.textfile import open_text
+from gpt1.tokenizer import Tokenizer
 
 ENGLISH = topics["execmodel"].encode("ascii", "ignore").decode()
 TEXT = ENGLISH + "“The calèche costs €5,” said she—twice.\n"
@@ -71,6 +72,12 @@ def test_past_what_chardet_sees_the_text_must_go_on_as_utf8(saved, monkeypatch, 
 def test_utf8_joined_to_latin1_is_refused(saved):
     with pytest.raises(ValueError, match=r"book\.txt is not valid utf-8.*--encoding"):
         read(saved(TEXT.encode() + b"na\xefve"))
+
+
+def test_utf8_that_a_stray_byte_passes_off_as_cp1252_keeps_its_ids(saved):
+    """chardet scores it as it scores a book in Windows-1252, so it is the tokenizer that puts the quotes back."""
+    text, tokenizer = ENGLISH + "‘It’s the calèche—twice,’ said she.\n", Tokenizer.train(ENGLISH + "è ï", 200)
+    assert tokenizer.encode(read(saved(text.encode() + b"na\xefve"))) == tokenizer.encode(text + "naïve")
 
 
 @pytest.mark.parametrize("text", ["1 +AGE- 2 ~{ab~}", '<meta charset="koi8-r"> café', "It\x12s " + "so " * 50])
