@@ -103,6 +103,11 @@ class AdamW(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        # The update is fused already, and finds its state by identity, which `torch.compile` cannot follow.
+        report = (torch.compiler.disable(self._update) if torch.compiler.is_compiling() else self._update)()
+        return report if closure is None else loss
+
+    def _update(self) -> Tensor:
         # torch.distributed.checkpoint makes the state with a step of its own, whose learning rates are 0.
         if self.scale_loss and not self._has_scaled_a_loss and any(rates.any() for rates in self._learning_rates()):
             raise RuntimeError("with scale_loss=True, call optimizer.backward(loss) in place of loss.backward()")
@@ -114,8 +119,7 @@ class AdamW(torch.optim.Optimizer):
             before_each_replay(partial(self._prepare_replay, self._addresses(upload=False), self._settings()))
         parts = zip(slots, self._learning_rates(upload=not capturing), self._settings(), strict=True)
         groups = [Group(its_slots, rates, betas, eps, decay) for its_slots, rates, (betas, eps, decay, _) in parts]
-        report = adamw_step(groups, self._counters, clip=self.clip, scale_loss=self.scale_loss)
-        return report if closure is None else loss
+        return adamw_step(groups, self._counters, clip=self.clip, scale_loss=self.scale_loss)
 
     def _all_params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]

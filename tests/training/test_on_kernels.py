@@ -26,9 +26,8 @@ def test_pretraining_runs_every_default_kernel_and_the_loss_falls(tmp_path, text
     out = capsys.readouterr().out
     assert "Backend: triton" in out
     idle = {name for name in KERNELS.keys() - launched if not name.startswith("decode")}
-    if "triton+sdpa" in out:  # a T4, where there is no fused block either
-        assert idle < {name for name in KERNELS if name.startswith(("attention", "matmul", "decode", "row_dropout"))}
-        idle &= {"matmul_gelu_kernel", "matmul_slope_kernel"}
+    if "triton+sdpa" in out:  # a T4
+        idle = {name for name in idle if not name.startswith(("attention", "draw_words"))}
     assert idle == {"matmul_gelu_kernel", "matmul_slope_kernel"}  # GELU's epilogue is tried only on large tensors
     lines = metrics(tmp_path)
     assert lines[-1]["held_out_loss"] < lines[0]["loss"] - 0.3

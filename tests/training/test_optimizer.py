@@ -394,6 +394,15 @@ def test_the_distributed_checkpoints_functions_and_the_state_dicts_hooks(flatten
     assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("backend")
+def test_a_compiled_function_may_take_the_step(device):
+    model, x = small(device), torch.randn(5, 6, device=device)
+    twin = copy.deepcopy(model)
+    plain, compiled = gpt1.AdamW(model, 0.1), gpt1.AdamW(twin, 0.1)
+    compiled.step = torch.compile(compiled.step, backend="eager")
+    assert [update(compiled, twin, x) for _ in range(3)] == [update(plain, model, x) for _ in range(3)]
+
+
 def test_a_plateau_schedulers_rate_comes_back():
     model = small("cpu")
     saved, loaded = gpt1.AdamW(model, 1.0), gpt1.AdamW(model, 1.0)

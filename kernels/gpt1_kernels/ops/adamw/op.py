@@ -21,7 +21,7 @@ def adamw_step(groups: Sequence[Group], counters: Counters, *, clip: float = 0.0
     dense = [group._replace(slots=list(map(_contiguous, group.slots))) for group in groups]
     slots = [slot for group in dense for slot in group.slots]
     params = [slot.param for slot in slots]
-    is_plain = all(type(param) in (Tensor, nn.Parameter) for param in params) and not torch.compiler.is_compiling()
+    is_plain = all(type(param) in (Tensor, nn.Parameter) for param in params)  # not sharded
     if slots and is_plain and use_triton("adamw", counters.steps.device, _unsupported(params)):
         from gpt1_kernels.ops.adamw.launchers import launch_adamw
 
