@@ -88,7 +88,8 @@ class Task:
     glue: bool = False  # the test labels are secret
     zero_shot: str = ""  # the heuristic's name, where the kind alone does not give one
     paper: Mapping[str, float] = field(default_factory=dict)  # test scores; "" for the whole, else by split or group
-    class_names: Sequence[str] | None = ()  # where `labels` are ids, their `ClassLabel` names; None to read no names
+    # Where `labels` are ids, their `ClassLabel` names. None reads cells as stored (ids, #N/A), as older runs did.
+    class_names: Sequence[str] | None = ()
 
     def __post_init__(self) -> None:
         for name in ("text", "choices", "labels", "header"):
@@ -121,7 +122,8 @@ class Task:
     def columns(self, labelled: bool) -> Columns:
         required, optional = (*self.text, *self.choices), (self.label, *_ID_COLUMNS)
         label = self.label if labelled else None
-        return Columns(required, optional, label, self.header, self.ragged, HUB_COLUMNS.get(self.name, {}))
+        aliases, as_stored = HUB_COLUMNS.get(self.name, {}), self.class_names is None
+        return Columns(required, optional, label, self.header, self.ragged, aliases, errors_are_text=as_stored)
 
     def examples(self, items: Iterable[Input], *, labelled: bool = False) -> list[Example]:
         """Examples of this task's shape, from examples, texts, pairs of texts, or a table's rows.

@@ -132,7 +132,7 @@ def test_micro_batches_give_the_same_update(finetune, tmp_path):
 @pytest.mark.parametrize("stop", ["interrupted", "killed"])
 def test_a_resumed_run_ends_as_one_left_alone(stop, finetune, tmp_path, monkeypatch):
     """A kill after an epoch was kept, but before any checkpoint, leaves a model that the same run may replace."""
-    options = {"count": 24, "model": None, "preset": "tiny", "epochs": 2}
+    options = {"count": 24, "model": None, "preset": "tiny", "epochs": 2, "cuda_graph": False}  # a replay calls no loss
     alone, loss, calls = finetune(out="alone", **options), TaskJob.loss, iter(range(1, 99))
 
     def stopping_loss(*arguments):
