@@ -39,7 +39,9 @@ def bert(like: Config | None = None) -> nn.Module:
     if like is not None:
         sizes = {"hidden_size": like.n_embd, "num_hidden_layers": like.n_layer, "num_attention_heads": like.n_head}
         sizes |= {"intermediate_size": 4 * like.n_embd, "vocab_size": like.vocab_size}
-    return transformers.BertForSequenceClassification(transformers.BertConfig(attn_implementation="sdpa", **sizes))
+    # Left unset, the problem's type is written by the first call, and torch.compile would compile again.
+    config = transformers.BertConfig(attn_implementation="sdpa", problem_type="single_label_classification", **sizes)
+    return transformers.BertForSequenceClassification(config)
 
 
 def lengths(task: Task) -> tuple[np.ndarray, str]:
