@@ -11,7 +11,7 @@ from transformers import activations, modeling_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.pytorch_utils import Conv1D
 
-from gpt1.hf.subclass import Fused, continues_cache, take_documents
+from gpt1.hf.subclass import FUSED, Fused, continues_cache, take_documents
 from gpt1.model.adapters import guard_recomputation
 from gpt1.model.fusion import BlockArguments, Obstacle, Stack, in_out_type, read_part, read_stack
 from gpt1.model.inputs import Inputs, read_inputs, wanted_outputs
@@ -76,10 +76,10 @@ class Backbone(Fused):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if issubclass(cls, nn.Module) and cls.__module__.startswith(__package__):
+        if cls in FUSED.values():
             # transformers notes which outputs a class can record when it builds an instance. `fuse` builds none.
             registry = getattr(modeling_utils, "_CAN_RECORD_REGISTRY", {})
-            dict.__setitem__(registry, str(plain_type(cls)), cls._can_record_outputs)
+            dict.__setitem__(registry, str(plain_type(cls)), cls._can_record_outputs)  # type: ignore[attr-defined]
 
     def blocks(self) -> nn.ModuleList:
         raise NotImplementedError
