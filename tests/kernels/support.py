@@ -14,7 +14,7 @@ from gpt1_kernels.testing.accuracy import compare
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-OPS = ["attention", "causal_attention", "bias_gelu", "residual_layer_norm", "linear_cross_entropy", "embedding"]
+OPS = ["causal_attention", "bias_gelu", "residual_layer_norm", "linear_cross_entropy", "embedding"]
 NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
 SMALL_MODEL = gpt1.Config(vocab_size=100, n_positions=70, n_embd=48, n_layer=3, n_head=2, **NO_DROPOUT)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
@@ -23,7 +23,7 @@ attention_kernels = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0), reason="attention runs on SDPA here"
 )
 each_op = pytest.mark.parametrize(
-    "op", [pytest.param(op, marks=[attention_kernels] * ("attention" in op)) for op in OPS]
+    "op", [pytest.param(op, marks=[attention_kernels] * ("attention" in op)) for op in ("attention", *OPS)]
 )
 
 

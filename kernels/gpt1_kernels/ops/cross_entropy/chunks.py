@@ -95,8 +95,9 @@ def _score_rows(
 ) -> None:
     """What the Triton kernel does, in PyTorch's ops."""
     counted, index = labels >= 0, labels.clamp(0, vocab - 1).long()[:, None]
-    if logits.is_cpu and logits.dtype == losses.dtype and logits.shape[1] == vocab:
-        log_probs = torch.log_softmax(logits, -1, out=logits)  # a CPU pays for every page of new memory
+    if logits.is_cpu:  # which has no padding, and pays for every page of new memory
+        wide = logits.to(losses.dtype)
+        log_probs = torch.log_softmax(wide, -1, out=wide)
     else:
         log_probs = logits[:, :vocab].log_softmax(-1, dtype=losses.dtype)
     expected = log_probs.gather(1, index)[:, 0]

@@ -42,7 +42,12 @@ def _candidates(a: Any) -> dict[str, Any]:
         }
 
     worth_timing = a.STRIDE > 4096 and a.rows >= 1024  # fewer rows would leave SMs idle
-    return {"amd": [config(8192, 5, lanes=64)], "other": [config(8192, 5)] + [config(4096, 1)] * worth_timing}
+    held = 5 if a.STRIDE <= 5 * 8192 else 4  # the loops over a longer row need registers too
+    return {
+        "amd": [config(8192, 5, lanes=64)],
+        "interpreter": [config(8192, 5)],
+        "other": [config(8192, held)] + [config(4096, 1)] * worth_timing,
+    }
 
 
 @kernel(
