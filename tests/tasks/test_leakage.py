@@ -61,6 +61,20 @@ def test_a_few_fixed_hypotheses_are_all_trained_on():
     assert (len(splits.dev["held_out"]), len({one.texts[1] for one in splits.train})) == (40, 10)
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["passage first", "question first"])
+def test_questions_about_one_passage_lie_on_one_side(order):
+    asked = [(passage, question) for passage in random_texts(20, words=9) for question in ("who", "why", "when")]
+    splits = read_splits(KINDS["choice"], [Example(texts[::order], "A", ("a", "b"), texts[0]) for texts in asked])
+    held, trained = ({one.id for one in part} for part in (splits.dev["held_out"], splits.train))
+    assert (len(held), len(trained)) == (4, 16)
+
+
+def test_a_class_that_is_wholly_held_out_is_named(pretrained, tmp_path, caplog):
+    rows = [Example(("good",), "yes")] * 2 + [Example(("bad",), "no")] * 3
+    tasks.finetune(KINDS["classification"], rows, tmp_path, model=pretrained, epochs=1)
+    assert "no training example has the label 'yes'" in caplog.text
+
+
 def test_without_copies_the_rows_are_drawn_one_by_one():
     rows = [Example((text,), "no", id=number) for number, text in enumerate(random_texts(50))]
     held = [one.id for one in read_splits(KINDS["classification"], rows).dev["held_out"]]
@@ -107,6 +121,14 @@ def test_a_given_split_that_repeats_training_rows_is_also_scored_without_them(gp
     alone = tasks.evaluate(predictor, data / "new.csv")["new"]
     assert alone.pop("seen") == 0 and tasks.evaluate(predictor, data)[split]["unseen"] == alone
     assert "12 of the 12 examples were trained on" in gpt1("evaluate", out, data / "train.csv").out
+
+
+def test_training_rows_in_the_dev_set_do_not_pick_the_epoch(pretrained, tmp_path):
+    rows = [Example((text,), ("no", "yes")[n % 2]) for n, text in enumerate(random_texts(23))]
+    options = {"model": pretrained, "lr": 0.01, "batch_size": 8, "epochs": 4}
+    clean = tasks.finetune(KINDS["classification"], rows[:16], tmp_path / "clean", dev=rows[16:], **options)
+    leaky = tasks.finetune(KINDS["classification"], rows[:16], tmp_path / "leaky", dev=rows, **options)
+    assert (leaky["seen"], leaky["epochs"], leaky["best_epoch"]) == (16, clean["epochs"], clean["best_epoch"])
 
 
 def test_what_an_earlier_fine_tuning_saw_counts_too(pretrained, tmp_path):

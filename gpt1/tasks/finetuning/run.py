@@ -7,6 +7,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from gpt1.io import atomic
 from gpt1.io.tensor_files import read_json
+from gpt1.messages import name_some
 from gpt1.model import LanguageModel
 from gpt1.tasks.catalog import find_task
 from gpt1.tasks.finetuning.job import PLOT, TaskJob, predict_together
@@ -94,10 +96,13 @@ def finetune(
     recipe, encoded = chosen.recipe(len(splits.train)), predictor.encode(splits.train)
     trained = frozenset(one.fingerprint for one in encoded)
     if "held_out" in splits.dev and split_by == "text":
-        splits.dev["held_out"] = _not_among(trained, predictor, splits.dev["held_out"])
+        splits.dev["held_out"] = _truly_held_out(trained, predictor, splits.dev["held_out"])
     predictor.trained |= trained
     # This also stops the run now, not after an epoch, if a choice does not fit.
     seen = {name: predictor.was_trained_on(examples) for name, examples in (splits.dev | splits.test).items()}
+    # Rows that were trained on would favour the epoch that recalls the most. Runs split by row began with them in.
+    unseen = {name: _not_among(predictor.trained, predictor, examples) for name, examples in splits.dev.items()}
+    picking = {name: unseen[name] or splits.dev[name] for name in unseen} if split_by == "text" else splits.dev
 
     with open_run(os.fspath(out), device) as run:
         _claim(run)
@@ -108,7 +113,7 @@ def finetune(
         predictor.origin = {"trained_on": splits.trained_on, "settings": run.settings}
         _announce(run, splits, encoded, predictor.context)
         run.console.print(f"{recipe.steps:,} steps, at a peak learning rate of {recipe.lr:g}.")
-        job = TaskJob(run, predictor, encoded, splits.dev, chosen)
+        job = TaskJob(run, predictor, encoded, picking, chosen)
         at_once = micro_batch_size or _examples_that_fit(run, predictor.model.gpt, encoded, chosen.precision)
         options = dataclasses.replace(options, micro_batch_size=at_once, eval_every=job.steps_per_epoch)
         train(run, predictor.model, job, recipe, options)
@@ -148,11 +153,13 @@ def _defaults_of(stored: dict[str, Any], pretrained: bool) -> dict[str, Any]:
     return defaults
 
 
-def _not_among(trained: frozenset[bytes], predictor: Predictor, held_out: list[Example]) -> list[Example]:
+def _not_among(trained: frozenset[bytes], predictor: Predictor, examples: list[Example]) -> list[Example]:
+    return list(compress(examples, (one.fingerprint not in trained for one in predictor.encode(examples))))
+
+
+def _truly_held_out(trained: frozenset[bytes], predictor: Predictor, held_out: list[Example]) -> list[Example]:
     """Texts that differ can still be the same tokens: once they are cut to fit, or where characters are unknown."""
-    pairs = zip(held_out, predictor.encode(held_out), strict=True)
-    kept = [example for example, encoded in pairs if encoded.fingerprint not in trained]
-    if not kept:
+    if not (kept := _not_among(trained, predictor, held_out)):
         raise ValueError(
             f"every held-out example has the same tokens as a training one: the texts differ only after the first "
             f"{predictor.context} tokens, or in characters that the vocabulary lacks"
@@ -220,6 +227,8 @@ def _announce(run: Run, splits: Splits, encoded: list[Encoded], context: int) ->
     if not task.regression:
         counts = Counter(example.label for example in splits.train)
         run.console.print("Training labels: " + ", ".join(f"{label!r} {counts[label]:,}" for label in task.labels))
+        if not task.choices and (absent := [repr(label) for label in task.labels if not counts[label]]):
+            log.warning("no training example has the label %s, so the model cannot learn it", name_some(absent))
     run.console.print(f"{cut:,} training examples were cut to fit {context} tokens.")
 
 

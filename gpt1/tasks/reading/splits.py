@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 HELD_OUT = 0.2  # of Story Cloze's 1,871 stories, the 374 that the 2018 release holds out
 MOST_HELD_OUT = 5000
 _ENOUGH_TO_SCORE = 20  # groups of linked pairs
+_FEWEST_PASSAGES = 10  # fewer contexts than this are fixed prompts, all of which must be trained on
 
 
 class Splits(NamedTuple):
@@ -71,9 +72,15 @@ def scored_splits(task: Task, data: Data, names: Sequence[str], encoding: str | 
 def _hold_out_by_text(task: Task, examples: list[Example]) -> set[int]:
     """Pairs that share even one text stay together, since that text alone often gives the label away.
 
-    Where a few texts link nearly all the pairs, as fixed hypotheses do, only equal pairs can.
+    So do questions about one passage, which is the longest column of their context. Where a few texts link nearly all
+    the examples, as fixed hypotheses do, only equal examples can.
     """
     keys = [_text_key(task, example) for example in examples]
+    if task.choices and task.name != "storycloze":  # its columns are single sentences, and a few recur by chance
+        columns = ([key[place] for key in keys] for place in range(len(task.text)))
+        passages = max(columns, key=lambda column: sum(map(len, column)))
+        if len(set(passages)) >= _FEWEST_PASSAGES:
+            return _hold_out([passage or key for passage, key in zip(passages, keys, strict=True)])
     if task.kind in ("entailment", "similarity") and len(set(linked := _linked(keys))) > 1:
         held = _hold_out(linked)
         if len({linked[row] for row in held}) >= _ENOUGH_TO_SCORE:
