@@ -1,4 +1,4 @@
-"""The `gpt1` command. Each subcommand has a module of its own."""
+"""The `gpt1` command. The subcommands are in the modules beside this one."""
 
 import io
 import logging
@@ -10,8 +10,7 @@ import typer
 
 from gpt1.cli.check import check
 from gpt1.cli.evaluate import evaluate
-from gpt1.cli.export import export
-from gpt1.cli.finetune import finetune
+from gpt1.cli.finetune import export, finetune
 from gpt1.cli.generate import generate
 from gpt1.cli.perplexity import perplexity
 from gpt1.cli.predict import predict

@@ -1,4 +1,4 @@
-"""`gpt1 finetune`."""
+"""`gpt1 finetune`, and `gpt1 export` for the model that it makes."""
 
 import dataclasses
 import logging
@@ -12,6 +12,7 @@ from gpt1 import tasks
 from gpt1.cli.evaluate import Encoding
 from gpt1.cli.pretrain import BF16_ALLREDUCE, DDP_GRAPH
 from gpt1.io.columns import plain
+from gpt1.messages import printable
 from gpt1.tasks.catalog import TASKS, find_task
 from gpt1.tasks.finetuning.settings import Settings
 from gpt1.tasks.task import KINDS, Task
@@ -71,6 +72,15 @@ def finetune(
     columns |= {name: options.pop(name) for name in ("label", "regression", "metric")}
     options["task"] = _describe(task, {name: value for name, value in columns.items() if value})
     tasks.finetune(**options)
+
+
+def export(
+    run: Annotated[str, Argument(help="A folder from gpt1 finetune, for classification or entailment.")],
+    out: Annotated[Path, Option(help="The folder to write, which must be new or empty.")],
+) -> None:
+    """Write a fine-tuned classifier as a model that transformers loads with no code from gpt1."""
+    tasks.export(run, out)
+    print(printable(f'Load it with transformers.pipeline("text-classification", {str(out)!r}, truncation=True)'))
 
 
 def _names(values: list[str] | None) -> list[str] | None:

@@ -13,7 +13,7 @@ from gpt1 import tasks
 from gpt1.cli.evaluate import Data, Device, Encoding, Model, Precision, TaskName, Threshold
 from gpt1.io import atomic
 from gpt1.messages import printable
-from gpt1.tasks.predicting.output import FORMATS, write_predictions
+from gpt1.tasks.predicting.output import FORMATS, prediction_row, write_rows
 from gpt1.tasks.reading.examples import has_splits, read_files
 from gpt1.tasks.reading.files import find_files
 
@@ -52,8 +52,9 @@ def predict(
         if isinstance(predictor, tasks.Predictor):
             predictions, probabilities = zip(*predictor.predict_with_probabilities(examples), strict=True)
         else:
-            predictions, probabilities = tuple(predictor.predict(examples)), ()
-        write_predictions(file, format, predictor.task, examples, predictions, probabilities, others)
+            predictions, probabilities = tuple(predictor.predict(examples)), ({},) * len(examples)
+        parts = zip(examples, predictions, probabilities, others, strict=True)
+        write_rows(file, format, [prediction_row(predictor.task, number, *part) for number, part in enumerate(parts)])
     cut = sum(prediction.cut for prediction in predictions)
     print(f"{len(predictions):,} predictions; {cut:,} inputs were cut to fit the context.", file=sys.stderr)
 

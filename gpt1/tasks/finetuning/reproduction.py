@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.table import Table
@@ -26,26 +26,13 @@ RELEASED = "openai-community/openai-gpt"
 SUMMARY, SUMMARY_FORMAT = "summary.json", 1
 PLOTS = ("transfer_layers.png", "auxiliary_loss.png")
 
-
-class Summary(TypedDict):
-    """One split's scores, as fractions, over the seeds."""
-
-    task: str
-    split: str
-    examples: int
-    metric: str
-    transfer_layers: int | None  # None for all
-    auxiliary_loss: bool
-    seeds: list[int]
-    scores: list[float]
-    median: float
-    paper: float | None
+Summary = dict[str, Any]  # a row of summary.json: one split's scores, as fractions, over the seeds
 
 
 class _Variant(NamedTuple):
     """How a run departs from the paper's."""
 
-    transfer_layers: int | None = None
+    transfer_layers: int | None = None  # None for all
     auxiliary_loss: bool = True
 
     def folder(self, seed: int) -> str:
@@ -120,18 +107,17 @@ def _summaries(name: str, variant: _Variant, by_seed: dict[int, dict[str, Any]])
     for split, figures in first["scores"].items():
         if split.startswith("test") == (first["split"] == "test"):
             scores = [results["scores"][split][TASKS[name].metric] for results in by_seed.values()]
-            yield Summary(
-                task=name,
-                split=split,
-                examples=figures["examples"],
-                metric=TASKS[name].metric,
-                transfer_layers=variant.transfer_layers,
-                auxiliary_loss=variant.auxiliary_loss,
-                seeds=list(by_seed),
-                scores=scores,
-                median=median(scores),
-                paper=figures.get("paper"),
-            )
+            yield {
+                "task": name,
+                "split": split,
+                "examples": figures["examples"],
+                "metric": TASKS[name].metric,
+                **variant._asdict(),
+                "seeds": list(by_seed),
+                "scores": scores,
+                "median": median(scores),
+                "paper": figures.get("paper"),
+            }
 
 
 def summary_table(rows: list[Summary]) -> Table:

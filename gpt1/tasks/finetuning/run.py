@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 RESULTS, RESULTS_FORMAT = "results.json", 1
 _MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
 _OTHER_FILES = (RESULTS, HEAD_FILE, TRAINED_FILE, PLOT, "tokenizer_config.json")
+# The flags that may change when a run is resumed.
+_RUNNING = ("micro_batch_size", "save_minutes", "tensorboard", "cuda_graph", "ddp_graph", "bf16_allreduce")
 # How a stored run that does not name these settings was trained.
 _UNRECORDED = {"lm_mean": "token", "model_dropout": None, "transfer_layers": None, "split_by": "row"}
 
@@ -52,12 +54,6 @@ def finetune(
     dev: Data | None = None,
     encoding: str | None = None,
     device: str = "auto",
-    micro_batch_size: int | None = None,
-    save_minutes: float = 10.0,
-    tensorboard: bool = False,
-    cuda_graph: bool = True,
-    ddp_graph: bool = False,
-    bf16_allreduce: bool = False,
     on_log: Callable[[dict[str, Any]], object] | None = None,
     rescore: bool = True,
     **settings: Any,
@@ -71,20 +67,13 @@ def finetune(
         data: A folder of splits, one file, examples, a table, or a mapping with a table for each split.
         on_log: Called with each line of metrics.jsonl, as a dict, in the main process.
         rescore: Whether a finished run is scored again.
-        **settings: `epochs`, `batch_size`, `lr`, `lm_weight`, `seed` and the other training flags.
+        **settings: `epochs`, `batch_size`, `lr`, `lm_weight`, `seed`, `micro_batch_size` and the other flags.
     """
+    running = {name: settings.pop(name) for name in _RUNNING if name in settings}
+    options = Options(on_log=on_log, **{"cuda_graph": True} | running)
     given = {name: value for name, value in settings.items() if value is not None}
     chosen, source = Settings(**given), _source(model, preset)
     choose_device(device)  # a wrong name should not wait for the data and the model
-    options = Options(
-        micro_batch_size=micro_batch_size,
-        save_minutes=save_minutes,
-        cuda_graph=cuda_graph,
-        tensorboard=tensorboard,
-        ddp_graph=ddp_graph,
-        bf16_allreduce=bf16_allreduce,
-        on_log=on_log,
-    )
     stored = _stored_settings(Path(out))
     split_by = stored.get("split_by", "text")
     # A run that was split by row also read class ids without their names, and must go on with the same examples.
@@ -114,7 +103,7 @@ def finetune(
         _announce(run, splits, encoded, predictor.context)
         run.console.print(f"{recipe.steps:,} steps, at a peak learning rate of {recipe.lr:g}.")
         job = TaskJob(run, predictor, encoded, picking, chosen)
-        at_once = micro_batch_size or _examples_that_fit(run, predictor.model.gpt, encoded, chosen.precision)
+        at_once = options.micro_batch_size or _examples_that_fit(run, predictor.model.gpt, encoded, chosen.precision)
         options = dataclasses.replace(options, micro_batch_size=at_once, eval_every=job.steps_per_epoch)
         train(run, predictor.model, job, recipe, options)
 

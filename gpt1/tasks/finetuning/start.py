@@ -29,14 +29,21 @@ def untrained(splits: Splits, settings: Settings, source: Preset | str) -> Predi
     torch.manual_seed(settings.seed)
     names = () if settings.model_dropout is None else ("embd_pdrop", "attn_pdrop", "resid_pdrop")
     rates = dict.fromkeys(names, settings.model_dropout)
+    saved = None  # a model that was fine-tuned before keeps its special tokens, and perhaps its head
     if isinstance(source, Preset):
         if settings.transfer_layers is not None:
             raise ValueError("--transfer-layers needs --model: a preset has no pretrained layers")
-        gpt, tokenizer, specials = _from_scratch(source, splits, settings.context, rates)
+        gpt, tokenizer = _from_scratch(source, splits, settings.context, rates)
     else:
-        gpt, tokenizer, specials = _pretrained(source, rates)
-        if settings.transfer_layers is not None:
-            _keep_first_blocks(gpt, settings.transfer_layers)
+        gpt, tokenizer = GPT.from_pretrained(source, **rates), Tokenizer.from_pretrained(source)
+        saved = read_description(source)
+    if len(tokenizer) > (size := gpt.config.vocab_size):
+        raise ValueError(f"{source}: the tokenizer has {len(tokenizer)} tokens, and the model {size}")
+    if not saved:
+        gpt.resize_token_embeddings(size + 3)
+    specials = saved["specials"] if saved else Specials(size, size + 1, size + 2)
+    if settings.transfer_layers is not None:
+        _keep_first_blocks(gpt, settings.transfer_layers)
     context = settings.context or gpt.config.n_positions
     if context > gpt.config.n_positions:
         raise ValueError(f"context is {context}; the model has {gpt.config.n_positions} positions")
@@ -45,7 +52,7 @@ def untrained(splits: Splits, settings: Settings, source: Preset | str) -> Predi
     if splits.task.regression:
         scores = np.array([example.label for example in splits.train])
         predictor.score_mean, predictor.score_std = float(scores.mean()), float(scores.std()) or 1.0
-    if not isinstance(source, Preset) and (saved := read_description(source)):
+    if saved and isinstance(source, str):
         predictor.trained = read_fingerprints(source)
         if obstacle := _why_not_keep(saved["task"], predictor, settings):
             log.warning("%s has a head %s, so a new head is trained", source, obstacle)
@@ -89,28 +96,10 @@ def _keep_first_blocks(gpt: GPT, count: int) -> None:
         gpt.transformer.h[index].load_state_dict(new.transformer.h[index].state_dict())
 
 
-def _pretrained(model: str, rates: dict[str, Any]) -> tuple[GPT, Tokenizer, Specials]:
-    """A model that was fine-tuned before keeps its special tokens."""
-    gpt, tokenizer = GPT.from_pretrained(model, **rates), Tokenizer.from_pretrained(model)
-    if len(tokenizer) > gpt.config.vocab_size:
-        raise ValueError(f"{model}: the tokenizer has {len(tokenizer)} tokens, and the model {gpt.config.vocab_size}")
-    saved = read_description(model)
-    return gpt, tokenizer, saved["specials"] if saved else _add_specials(gpt)
-
-
-def _from_scratch(
-    preset: Preset, splits: Splits, context: int | None, rates: dict[str, Any]
-) -> tuple[GPT, Tokenizer, Specials]:
+def _from_scratch(preset: Preset, splits: Splits, context: int | None, rates: dict[str, Any]) -> tuple[GPT, Tokenizer]:
     texts = dict.fromkeys(text for example in splits.train for text in (*example.texts, *example.choices))
     tokenizer = Tokenizer.train(texts, preset.config.vocab_size)
     positions = context or preset.config.n_positions
     config = dataclasses.replace(preset.config, vocab_size=len(tokenizer), n_positions=positions, **rates)
     check_model_fits(config, torch.device("cpu"))
-    gpt = GPT(config)
-    return gpt, tokenizer, _add_specials(gpt)
-
-
-def _add_specials(gpt: GPT) -> Specials:
-    size = gpt.config.vocab_size
-    gpt.resize_token_embeddings(size + 3)
-    return Specials(size, size + 1, size + 2)
+    return GPT(config), tokenizer

@@ -4,7 +4,7 @@ import csv
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, TextIO
 
@@ -15,19 +15,7 @@ FORMATS = ("csv", "tsv", "json", "jsonl", "glue")
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@]")
 
 
-def write_predictions(
-    file: TextIO,
-    format: str,
-    task: Task,
-    examples: Sequence[Example],
-    predictions: Sequence[Prediction],
-    probabilities: Sequence[Mapping[str, float]] = (),
-    others: Sequence[Mapping[str, Any]] = (),
-) -> None:
-    """`probabilities` holds each example's by label, and `others` its row's columns that the task does not read."""
-    nothing: list[Mapping[str, Any]] = [{}] * len(examples)
-    parts = zip(examples, predictions, probabilities or nothing, others or nothing, strict=True)
-    rows = [_row(task, number, *part) for number, part in enumerate(parts)]
+def write_rows(file: TextIO, format: str, rows: list[dict[str, Any]]) -> None:
     if format == "jsonl":
         file.writelines(_json(row) + "\n" for row in rows)
     elif format == "json":
@@ -41,7 +29,7 @@ def write_predictions(
         writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
 
 
-def _row(
+def prediction_row(
     task: Task,
     number: int,
     example: Example,
@@ -49,6 +37,7 @@ def _row(
     probabilities: Mapping[str, float],
     others: Mapping[str, Any],
 ) -> dict[str, Any]:
+    """`probabilities` holds the example's by label, and `others` its row's columns that the task does not read."""
     label, confidence, _ = prediction
     answer: dict[str, Any] = {"prediction": label if isinstance(label, str) else float(f"{label:.7g}")}
     if example.choices:

@@ -5,13 +5,13 @@ very        append "very", and compare "positive" with "negative" as the next wo
 choices     the answer with the highest mean token log-probability after the context (RACE, Story Cloze)
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpt1.gpt import GPT
-from gpt1.tasks.predicting.sequences import Encoded, Tokens, fit, room_beside, tokenize
+from gpt1.tasks.predicting.sequences import Tokens, fit, room_beside, tokenize
 from gpt1.tasks.task import Example, Input, Prediction, Task
 from gpt1.tokenizer import Tokenizer
 from gpt1.training.hardware import autocast, choose_dtype
@@ -51,8 +51,15 @@ class ZeroShot:
 
     def predict_split(self, examples: Iterable[Input]) -> tuple[list[Prediction], float | None]:
         """For scoring: the predictions, and the threshold used, which by default is the median of these examples."""
-        (encoded, counts), threshold = self._encode(self.task.examples(examples)), self.threshold
-        sums = self._log_probabilities(encoded, counts)
+        examples, threshold = self.task.examples(examples), self.threshold
+        tokens = tokenize([*examples, Example((".", "very", "negative", "positive"))], self.tokenizer)
+        questions = [self._question(example, tokens) for example in examples]
+        device = self.model.lm_head.weight.device
+        with autocast(device, choose_dtype(self.precision, device)):
+            pairs = ((prompt, ending) for prompt, endings, _ in questions for ending in endings)
+            totals = iter(self.model.score(pairs).tolist())
+        counts = [list(map(len, endings)) for _, endings, _ in questions]
+        sums = [np.fromiter(totals, float, len(count)) for count in counts]
         means = [total / np.maximum(count, 1) for total, count in zip(sums, counts, strict=True)]
         if self.task.zero_shot == "threshold":
             threshold = float(np.median(means)) if threshold is None else threshold
@@ -62,41 +69,22 @@ class ZeroShot:
         else:
             picks = [int(np.where(count, mean, -np.inf).argmax()) for mean, count in zip(means, counts, strict=True)]
         labels = [self.task.labels[pick] for pick in picks]
-        return [Prediction(label, None, one.cut) for label, one in zip(labels, encoded, strict=True)], threshold
+        return [Prediction(label, None, cut) for label, (*_, cut) in zip(labels, questions, strict=True)], threshold
 
-    def _encode(self, examples: Sequence[Example]) -> tuple[list[Encoded], list[list[int]]]:
-        """Each example's sequences, and how many tokens at the end of each are scored."""
-        tokens = tokenize([*examples, Example((".", "very", "negative", "positive"))], self.tokenizer)
+    def _question(self, example: Example, tokens: dict[str, Tokens]) -> tuple[Tokens, list[Tokens], bool]:
+        """The prompt, the endings that are scored after it, and whether the example was cut to fit."""
         # GPT-1 has no start token, so a full stop stands before a first token that is scored.
         stop, context = tokens["."], self.model.config.n_positions
-        encoded, counts = [], []
-        for example in examples:
-            parts = [tokens[text] for text in example.texts]
-            endings: list[Tokens]
-            if self.task.zero_shot == "threshold":
-                prompt = [stop]
-                kept = endings = fit(parts, context - len(stop))
-            elif self.task.zero_shot == "very":
-                endings = [tokens["negative"], tokens["positive"]]
-                kept = fit(parts, room_beside(endings, example, context - len(tokens["very"])))
-                prompt = [*kept, tokens["very"]]
-            else:
-                endings = [tokens[choice] for choice in example.choices]
-                kept = fit(parts, room_beside(endings, example, context))
-                prompt = kept if any(map(len, kept)) else [stop]
-            sequences = tuple(np.concatenate([*prompt, ending]) for ending in endings)
-            encoded.append(Encoded(sequences, cut=sum(map(len, kept)) < sum(map(len, parts))))
-            counts.append([len(ending) for ending in endings])
-        return encoded, counts
-
-    def _log_probabilities(self, encoded: list[Encoded], counts: list[list[int]]) -> list[np.ndarray]:
-        """For each example, the sum over the scored tokens of each sequence."""
-        pairs = [
-            np.split(sequence.astype(np.int64), [len(sequence) - count])
-            for example, scored in zip(encoded, counts, strict=True)
-            for sequence, count in zip(example.sequences, scored, strict=True)
-        ]
-        device = self.model.lm_head.weight.device
-        with autocast(device, choose_dtype(self.precision, device)):
-            totals = iter(self.model.score(pairs).tolist())
-        return [np.fromiter(totals, float, len(scored)) for scored in counts]
+        parts = [tokens[text] for text in example.texts]
+        if self.task.zero_shot == "threshold":
+            prompt = [stop]
+            kept = endings = fit(parts, context - len(stop))
+        elif self.task.zero_shot == "very":
+            endings = [tokens["negative"], tokens["positive"]]
+            kept = fit(parts, room_beside(endings, example, context - len(tokens["very"])))
+            prompt = [*kept, tokens["very"]]
+        else:
+            endings = [tokens[choice] for choice in example.choices]
+            kept = fit(parts, room_beside(endings, example, context))
+            prompt = kept if any(map(len, kept)) else [stop]
+        return np.concatenate(prompt), endings, sum(map(len, kept)) < sum(map(len, parts))
