@@ -1,7 +1,7 @@
 """Fused Triton kernels for transformer training, as PyTorch ops.
 
-Three modules are public too: `reference` has each op's plain form, `testing` compares the two, and `support` has what
-a model built on the ops needs around them.
+These modules are public too: `nn` has the ops as layers, `reference` has each in PyTorch, `testing` compares the two,
+and `support` has what a model built on the ops needs around them.
 """
 
 from gpt1_kernels.block.op import can_fuse_blocks, transformer_blocks
