@@ -13,7 +13,7 @@ from gpt1_kernels.runtime import backend, devices, launch, tuning
 
 pytestmark = pytest.mark.unchecked
 
-RIGHT, ALSO_RIGHT, SCALED, HALF_WRITTEN, NOT_FINITE = ({"WAY": way} for way in range(5))
+RIGHT, ALSO_RIGHT, SCALED, HALF_WRITTEN, NOT_FINITE, ROUNDS_OTHERWISE = ({"WAY": way} for way in range(6))
 
 
 @triton.jit
@@ -21,6 +21,8 @@ def _double(x, out, partial, WAY: tl.constexpr):
     """The two right ways leave their sum in different rows of `partial`."""
     index = tl.arange(0, 64)
     values = tl.load(x + index) * (2.5 if WAY == 2 else 2.0)
+    if WAY == 5:
+        values = (values + 1) - 1
     tl.store(out + 2 * index, tl.where((index == 9) & (WAY == 4), float("nan"), values), (index < 32) | (WAY != 3))
     tl.store(partial + WAY % 2, tl.sum(values))
 
@@ -75,6 +77,12 @@ def test_a_wrong_first_candidate_serves_no_launch_in_this_process_or_the_next(tu
 def test_without_a_majority_none_is_chosen(tune):
     with pytest.raises(BackendError, match=r"_double .* GPT1_DISABLE"):
         tune([RIGHT, SCALED])
+
+
+def test_a_tie_over_rounding_errors_is_no_fault_and_leaves_the_choice_open(tune, device, caplog):
+    assert tune([RIGHT, ROUNDS_OTHERWISE], 1e-9 * torch.randn(64, device=device)) == RIGHT and not caplog.messages
+    tuning.chosen.clear()
+    assert tune([RIGHT, ROUNDS_OTHERWISE]) == ROUNDS_OTHERWISE
 
 
 def test_an_overflow_in_the_input_is_no_disagreement(tune, device):

@@ -129,10 +129,12 @@ class Kernel:
         def prepare() -> tuning.Launch:
             return functools.partial(launch, {name: named[name].clone() for name in in_place})
 
-        def outputs(config: Config) -> list[Tensor]:
+        def outputs(config: Config, random: bool) -> list[Tensor]:
             """Zeros show a store that is left out. Candidates share out partial sums differently."""
+            inputs = _randomised(named, first.device) if random else named
             scratch = {name: _zeros_laid_out_as(named[name]) for name in self.writes if named[name] is not None}
-            launch(scratch := scratch | {name: named[name].clone() for name in in_place}, config)
+            scratch |= {name: inputs[name].clone() for name in in_place}
+            launch(inputs | scratch, config)
             return [x.sum(0) if name.endswith("partial") else x for name, x in scratch.items()]
 
         return tuning.choose(variant, self.source, candidates, None if tuning.is_capturing(first) else prepare, outputs)
@@ -150,6 +152,16 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 
 def _zeros_laid_out_as(x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, x.stride()).zero_()
+
+
+def _randomised(arguments: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """With the same draws from [-1, 1) at every call, in place of each floating-point tensor, and laid out as it is."""
+    generator, arguments = torch.Generator(device).manual_seed(0), arguments.copy()
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and x.is_floating_point():
+            storage = x.new_empty(x.untyped_storage().nbytes() // x.itemsize).uniform_(-1, 1, generator=generator)
+            arguments[name] = storage.as_strided(x.shape, x.stride(), x.storage_offset())
+    return arguments
 
 
 def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:

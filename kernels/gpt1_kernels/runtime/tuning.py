@@ -16,7 +16,7 @@ from gpt1_kernels.runtime.choices import Config, chosen, plans
 
 Launch = Callable[[Config], object]
 Prepare = Callable[[], Launch | None]
-Outputs = Callable[[Config], list[Tensor]]
+Outputs = Callable[[Config, bool], list[Tensor]]  # on the caller's inputs, or if told so on random ones
 _FASTEST, _DEFAULT = "gpt1-choice.json", "gpt1-default.json"
 _MARGIN = 0.98  # a later candidate has to win by more than the noise
 _TOLERANCE = 2**-5  # of an output's largest value: four of bf16's epsilons, where rounding accounts for one
@@ -37,10 +37,10 @@ def choose(
     if config is None and prepare is not None:
         try:
             right = candidates if outputs is None else _majority(variant, candidates, outputs)
-            if right[0] != candidates[0]:
+            if right and right[0] != candidates[0]:
                 cache.put(json.dumps(right[0]), _DEFAULT, binary=False)
                 plans.clear()  # those of small launches hold the wrong one
-            if (launch := prepare()) is not None:
+            if right and (launch := prepare()) is not None:
                 config = _fastest(right, launch)
                 cache.put(json.dumps(config), _FASTEST, binary=False)
         except RuntimeError as error:
@@ -72,24 +72,41 @@ def _read(cache: CacheManager, name: str, candidates: Sequence[Config]) -> Confi
 
 
 def _majority(variant: str, candidates: Sequence[Config], outputs: Outputs) -> Sequence[Config]:
-    """The candidates that agree with most of those that fit the GPU. An assembler can get one schedule wrong."""
+    """The candidates that agree with most of those that fit the GPU. An assembler can get one schedule wrong.
+
+    Honest candidates disagree too where a result is all rounding error, as LayerNorm's gradient is under `out.sum()`,
+    or lies at either end of fp16's range. So a tie is put to random inputs. If all agree there, none is returned.
+    """
+    groups = _groups(candidates, outputs, random=False)
+    if _is_tied(groups):
+        groups = _groups(candidates, outputs, random=True)
+        if len(groups) < 2:
+            return []
+    if len(groups) < 2:
+        return candidates
+    fault = f"the tuning candidates of {variant.split()[1]} give different results on this GPU"
+    if _is_tied(groups):
+        raise BackendError(f"{fault}, and none has a majority; name its op in GPT1_DISABLE, or try another Triton")
+    notice(f"{fault}; only the {len(groups[0])} that agree are used")
+    return groups[0]
+
+
+def _groups(candidates: Sequence[Config], outputs: Outputs, random: bool) -> list[list[Config]]:
+    """The candidates by their results, the largest group first."""
     groups: list[tuple[list[Tensor], list[Config]]] = []  # a result, and the candidates that gave it
     for config in candidates:
         with contextlib.suppress(triton.runtime.OutOfResources):
-            found = outputs(config)
+            found = outputs(config, random)
             if same := next((group for result, group in groups if not any(map(_differ, result, found))), None):
                 same.append(config)
             else:
                 groups.append((found, [config]))
             del found  # before the next is allocated
-    if len(groups) < 2:
-        return candidates
-    (_, most), (_, second), *_ = sorted(groups, key=lambda group: -len(group[1]))
-    fault = f"the tuning candidates of {variant.split()[1]} give different results on this GPU"
-    if len(most) == len(second):
-        raise BackendError(f"{fault}, and none has a majority; name its op in GPT1_DISABLE, or try another Triton")
-    notice(f"{fault}; only the {len(most)} that agree are used")
-    return most
+    return sorted((group for _, group in groups), key=len, reverse=True)
+
+
+def _is_tied(groups: list[list[Config]]) -> bool:
+    return len(groups) > 1 and len(groups[0]) == len(groups[1])
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:
