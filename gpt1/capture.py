@@ -1,6 +1,5 @@
 """CUDA graph capture, for training steps and for decoding alike."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,11 +7,11 @@ from typing import Any
 
 import torch
 
+from gpt1_kernels.optim import device_lock
 from gpt1_kernels.support import abandon_capture, enter_capture, static_shapes
 
 _IDLE_STREAMS: dict[int, list[torch.cuda.Stream]] = {}
 _LIVE_GRAPHS: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-_ONE_CAPTURE = threading.RLock()  # a capture begins by waiting for the whole device, which would break another
 
 
 class Recorder:
@@ -48,7 +47,7 @@ class Recorder:
         """
         generator, graph = torch.cuda.default_generators[self.index], torch.cuda.CUDAGraph()
         pool = next((sibling.pool() for sibling in self._graphs), None) or torch.cuda.graph_pool_handle()
-        with _ONE_CAPTURE:
+        with device_lock:
             random_state = generator.clone_state()
             spared = list(_LIVE_GRAPHS)  # if the garbage collector destroyed one now, that would break the capture
             try:

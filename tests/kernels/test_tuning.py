@@ -1,5 +1,6 @@
 """Tuning chooses no candidate whose results disagree with the others', and survives a lack of memory."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -83,6 +84,16 @@ def test_a_tie_over_rounding_errors_is_no_fault_and_leaves_the_choice_open(tune,
     assert tune([RIGHT, ROUNDS_OTHERWISE], 1e-9 * torch.randn(64, device=device)) == RIGHT and not caplog.messages
     tuning.chosen.clear()
     assert tune([RIGHT, ROUNDS_OTHERWISE]) == ROUNDS_OTHERWISE
+
+
+def test_nothing_is_timed_during_another_threads_capture(tune):
+    with ThreadPoolExecutor(1) as other:
+        with backend.device_lock:
+            assert other.submit(tune, [RIGHT, ALSO_RIGHT]).result(timeout=60) == RIGHT
+        tuning.chosen.clear()
+        assert other.submit(tune, [RIGHT, ALSO_RIGHT]).result() == ALSO_RIGHT
+        assert backend.device_lock.acquire(blocking=False)  # or no later capture could begin
+        backend.device_lock.release()
 
 
 def test_an_overflow_in_the_input_is_no_disagreement(tune, device):

@@ -13,6 +13,7 @@ from gpt1.training.loop import Options, Recipe
 from gpt1.training.step import Step
 from gpt1.training.world import World
 from gpt1_kernels import autocast_dtype
+from gpt1_kernels.optim import device_lock
 from tests.training.support import CONTEXT, VOCAB, RandomTokens, assert_same_run, fit, tiny_model
 
 
@@ -238,6 +239,7 @@ def test_another_thread_reads_and_steps_during_a_capture():
     def meanwhile():
         other.optimizer.param_groups[0]["lr"] = 0.25
         seen.extend([x.sum().item(), other.optimizer.step()[0].item()])
+        seen.append(device_lock.acquire(blocking=False))  # as tuning asks
 
     @gpt1.GraphedStep
     def step(x):
@@ -247,7 +249,7 @@ def test_another_thread_reads_and_steps_during_a_capture():
         return x + 1
 
     assert [step(x).tolist() for _ in range(5)] == [[2, 2, 2]] * 5
-    assert step.captured and seen == [3, 0.25]
+    assert step.captured and seen == [3, 0.25, False]
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import logging
 import os
+import threading
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ _SWITCHES = (*OPS, "plans")  # what GPT1_DISABLE may name
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_WIDTH = 8192
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+
+# Held through a CUDA graph's capture and through tuning. Each waits for the whole device, which breaks a capture.
+device_lock = threading.RLock()
 
 _log = logging.getLogger("gpt1")
 _noticed: set[str] = set()

@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 from triton.runtime.cache import CacheManager, get_cache_manager
 
-from gpt1_kernels.runtime.backend import BackendError, is_out_of_memory, notice
+from gpt1_kernels.runtime.backend import BackendError, device_lock, is_out_of_memory, notice
 from gpt1_kernels.runtime.choices import Config, chosen, plans
 
 Launch = Callable[[Config], object]
@@ -28,13 +28,15 @@ def choose(
 ) -> Config:
     """`prepare` gives a launch to time. With `outputs`, a candidate is timed only if its results agree with most.
 
-    Where nothing can be timed, for want of a launch or of memory, `default` serves for the rest of this process.
+    Where nothing can be timed, for want of a launch, of memory or of the device, `default` serves for the rest of this
+    process.
     """
     if chosen.get(variant) in candidates:
         return chosen[variant]
     cache = _cache(variant, source, candidates)
     config = _read(cache, _FASTEST, candidates)
-    if config is None and prepare is not None:
+    # Waiting for the lock could hang: this may be autograd's one thread for the GPU, which the capture needs too.
+    if config is None and prepare is not None and device_lock.acquire(blocking=False):
         try:
             right = candidates if outputs is None else _majority(variant, candidates, outputs)
             if right and right[0] != candidates[0]:
@@ -46,6 +48,8 @@ def choose(
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
+        finally:
+            device_lock.release()
     chosen[variant] = config or default(variant, source, candidates)
     return chosen[variant]
 
