@@ -86,6 +86,11 @@ def test_a_tie_over_rounding_errors_is_no_fault_and_leaves_the_choice_open(tune,
     assert tune([RIGHT, ROUNDS_OTHERWISE]) == ROUNDS_OTHERWISE
 
 
+def test_a_minority_over_rounding_errors_is_no_fault(tune, device, caplog):
+    x = 1e-9 * torch.randn(64, device=device)
+    assert tune([RIGHT, ALSO_RIGHT, ROUNDS_OTHERWISE], x) == ALSO_RIGHT and not caplog.messages
+
+
 def test_nothing_is_timed_during_another_threads_capture(tune):
     with ThreadPoolExecutor(1) as other:
         with backend.device_lock:

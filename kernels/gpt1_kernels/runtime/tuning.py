@@ -79,15 +79,15 @@ def _majority(variant: str, candidates: Sequence[Config], outputs: Outputs) -> S
     """The candidates that agree with most of those that fit the GPU. An assembler can get one schedule wrong.
 
     Honest candidates disagree too where a result is all rounding error, as LayerNorm's gradient is under `out.sum()`,
-    or lies at either end of fp16's range. So a tie is put to random inputs. If all agree there, none is returned.
+    or lies at either end of fp16's range. So only a disagreement that random inputs repeat is a fault. After a tie
+    that they do not repeat, none is returned.
     """
-    groups = _groups(candidates, outputs, random=False)
-    if _is_tied(groups):
-        groups = _groups(candidates, outputs, random=True)
-        if len(groups) < 2:
-            return []
-    if len(groups) < 2:
+    given = _groups(candidates, outputs, random=False)
+    if len(given) < 2:
         return candidates
+    groups = _groups(candidates, outputs, random=True)
+    if len(groups) < 2:
+        return [] if _is_tied(given) else given[0]
     fault = f"the tuning candidates of {variant.split()[1]} give different results on this GPU"
     if _is_tied(groups):
         raise BackendError(f"{fault}, and none has a majority; name its op in GPT1_DISABLE, or try another Triton")
@@ -110,7 +110,7 @@ def _groups(candidates: Sequence[Config], outputs: Outputs, random: bool) -> lis
 
 
 def _is_tied(groups: list[list[Config]]) -> bool:
-    return len(groups) > 1 and len(groups[0]) == len(groups[1])
+    return len(groups[0]) == len(groups[1])
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:
