@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from gpt1_kernels.optim import device_lock
-from gpt1_kernels.support import abandon_capture, enter_capture, static_shapes
+from gpt1_kernels.support import abandon_capture, device_lock, enter_capture, static_shapes
 
 _IDLE_STREAMS: dict[int, list[torch.cuda.Stream]] = {}
 _LIVE_GRAPHS: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()

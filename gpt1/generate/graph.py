@@ -1,16 +1,12 @@
 """A decode step as a CUDA graph."""
 
-import threading
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from gpt1.capture import Recorder
-from gpt1_kernels.support import notice
-
-# Held through a capture. Timing a kernel in another thread would break it, and drawing a sample there would raise.
-capture_lock = threading.RLock()
+from gpt1_kernels.support import device_lock, notice
 
 
 class Graphed:
@@ -35,7 +31,7 @@ class Graphed:
         if self._recorder is not None:
             return self._step(ids)
         # A tensor made under `inference_mode` could not be written by a later call outside it.
-        with capture_lock, torch.inference_mode(False), torch.no_grad():
+        with device_lock, torch.inference_mode(False), torch.no_grad():
             self._ids = ids.clone(memory_format=torch.contiguous_format)
             if self._prepare is not None:
                 self._prepare(self._ids)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from gpt1.generate.graph import capture_lock
 from gpt1.generate.settings import Settings
+from gpt1_kernels.support import device_lock
 
 NO_CHOICE = "the logits of row {row} hold NaN, or rule out every token; check the weights, and fp16 for overflow"
 
@@ -24,7 +24,7 @@ class Chooser:
             weights = sampling_weights(scores, settings.temperature, settings.top_k, settings.top_p, settings.min_p)
             # Of exponential clocks that run at these rates, the first to ring is a sample. `torch.multinomial` does
             # the same, but on a GPU it answers NaN with an assertion that leaves the device unusable.
-            with capture_lock:  # another thread's capture may hold PyTorch's generator
+            with device_lock:  # another thread's capture may hold PyTorch's generator
                 scores = weights / torch.empty_like(weights).exponential_(generator=self._generator)
         best, ids = scores.max(-1)
         self._lowest = torch.minimum(self._lowest, best)

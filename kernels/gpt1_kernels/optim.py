@@ -2,6 +2,5 @@
 
 from gpt1_kernels.ops.adamw.op import adamw_step
 from gpt1_kernels.ops.adamw.state import Counters, Group, NotWarmedUp, Slot, check_not_capturing
-from gpt1_kernels.runtime.backend import device_lock
 
-__all__ = ["Counters", "Group", "NotWarmedUp", "Slot", "adamw_step", "check_not_capturing", "device_lock"]
+__all__ = ["Counters", "Group", "NotWarmedUp", "Slot", "adamw_step", "check_not_capturing"]

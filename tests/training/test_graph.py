@@ -13,7 +13,7 @@ from gpt1.training.loop import Options, Recipe
 from gpt1.training.step import Step
 from gpt1.training.world import World
 from gpt1_kernels import autocast_dtype
-from gpt1_kernels.optim import device_lock
+from gpt1_kernels.support import device_lock
 from tests.training.support import CONTEXT, VOCAB, RandomTokens, assert_same_run, fit, tiny_model
 
 
