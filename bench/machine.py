@@ -44,7 +44,7 @@ def _version(package: str) -> str | None:
 
 
 def _matmul_rate(device: torch.device) -> float:
-    """The best of five, at the first size that takes 10 ms: a smaller one would not fill the device."""
+    """The best of five, at the first size that takes 50 ms: a shorter one may only time the waking of threads."""
     for size in (512, 1024, 2048, 4096, 8192):
         matrix = torch.randn(size, size, device=device, dtype=choose_dtype("auto", device))
         times = []
@@ -52,6 +52,6 @@ def _matmul_rate(device: torch.device) -> float:
             start = clock()
             matrix @ matrix
             times.append(clock() - start)
-        if min(times) >= 0.01:
+        if min(times) >= 0.05:
             break
     return 2 * size**3 / min(times)

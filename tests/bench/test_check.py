@@ -83,8 +83,8 @@ def test_a_wrong_kernel_fails_the_command_and_its_advice_works(only, command, mo
     others = only("bias_gelu")
     from gpt1_kernels.ops.gelu import kernel
 
-    right = kernel.forward
-    monkeypatch.setattr(kernel, "forward", lambda bias, **rest: right(bias=bias.roll(1), **rest))
+    right = kernel.bias_gelu_forward
+    monkeypatch.setattr(kernel, "bias_gelu_forward", lambda bias, **rest: right(bias=bias.roll(1), **rest))
     status, rows, out = command("--no-speed")
     setting = ",".join([*others, "bias_gelu"])
     assert status.startswith("error: bias_gelu failed against the reference")  # sys.exit prints it, with status 1

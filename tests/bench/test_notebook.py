@@ -24,6 +24,7 @@ def run(monkeypatch, tmp_path):
         return namespace
 
     monkeypatch.setenv("GPT1_TINY", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # on a GPU, `gpt1 check` takes the paper's sizes
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling takes minutes; gpu_report.sh's rehearsal covers it
     monkeypatch.delenv("GPT1_TEST_DATA", raising=False)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

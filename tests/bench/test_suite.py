@@ -17,7 +17,16 @@ ROOT = Path(__file__).parents[2]
 WITHOUT_TRANSFORMERS = "import sys, pytest; sys.modules['transformers'] = None; sys.exit(pytest.main())"
 
 
-def test_the_command_reports_without_transformers(tmp_path, device):
+@pytest.fixture
+def profiler(device):
+    """A GPU's kernels are recorded through CUPTI, which not every installation or simulator has."""
+    with torch.profiler.profile() as recorded:
+        torch.ones(8, device=device).sum().item()
+    if not any(event.device_type.name == device.type.upper() for event in recorded.events()):
+        pytest.skip("torch.profiler records no kernel on this device")
+
+
+def test_the_command_reports_without_transformers(tmp_path, device, profiler):
     steps = "(fused or sdpa_eager or transformers_eager) and plain"
     selection = f"{steps} or fused-graph or bias_gelu-both-ours"
     arguments = [
@@ -59,7 +68,7 @@ def test_running_out_of_memory_is_a_row_and_other_errors_are_failures():
         measure(mock.MagicMock(), mock.Mock(side_effect=RuntimeError("an illegal memory access")), workload, 1)
 
 
-def test_a_profile_counts_the_launches_of_one_call_and_nothing_else(device):
+def test_a_profile_counts_the_launches_of_one_call_and_nothing_else(device, profiler):
     x = torch.ones(8, device=device)
     kernels = kernel_profile(lambda: x.sin_().sin_().sin_().cos_(), device, flush=8)
     assert sorted(("::sin_" in kernel["name"], kernel["launches"]) for kernel in kernels) == [(False, 1), (True, 3)]

@@ -116,6 +116,9 @@ def test_a_broken_promise_is_an_error():
         packing.packed(KEYS.cpu(), None, KEYS.cpu(), max_tokens=20, few_sizes=True)
 
 
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the choice is the host's, and a simulated GPU runs no TorchScript"
+)
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_does_not_keep_its_own_batchs_count(monkeypatch):
     monkeypatch.setenv("GPT1_BACKEND", "torch")
