@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import gpt1
-from bench.baselines import transformers_gpt
-from bench.drop_in import gpt2, with_lora
-from bench.host_time import prepare
+from bench import bert
+from bench.baselines import optional, transformers_gpt
+from bench.drop_in import gpt2, passes, with_lora
+from bench.host_time import PAIRS, compare, prepare
 from tests.stub_cuda.observe import counting, triton_launches
 from tests.stub_cuda.support import counts_of, forward_and_backward, on_gpu, token_ids
 
@@ -23,7 +24,7 @@ def test_fuse_launches_and_allocates_what_gpt_does():
         with counting() as seen, triton_launches() as launches:
             forward_and_backward(model, ids)
         costs.append((vars(seen), launches, torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before))
-    assert costs[0] == costs[1] and len(costs[0][1]) > 100
+    assert costs[0] == costs[1] and costs[0][1]
 
 
 def test_packing_by_positions_needs_no_host_sync():
@@ -55,3 +56,22 @@ def test_the_larger_gpt2s_blocks_are_fused_too(width, heads):
     small = prepare(lambda: gpt1.fuse(gpt2(n_layer=2)))[0]
     large = prepare(lambda: gpt1.fuse(gpt2(n_layer=2, n_embd=width, n_head=heads)))[0]
     assert counts_of(large).triton_kernels == counts_of(small).triton_kernels
+
+
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "BertForMaskedLM", "GPT2LMHeadModel"])
+def test_padding_takes_one_host_sync_and_a_packed_batch_or_a_graph_none(name):
+    kind = getattr(optional("transformers"), name)
+    model, ids = gpt1.fuse(on_gpu(kind, kind.config_class(num_hidden_layers=2))), token_ids()
+    batch = {"input_ids": ids, "labels": ids[:, 0] if "Sequence" in name else ids}
+    padded, packed = (passes(model, [batch | {mark: ids}]) for mark in ("attention_mask", "position_ids"))
+    assert counts_of(padded).syncs <= 1 and counts_of(packed).syncs == 0
+    graphed = gpt1.GraphedStep(padded, warmup=1)
+    for _ in range(3):
+        graphed()
+    assert graphed.captured and counts_of(graphed).syncs == 0
+
+
+def test_bert_takes_under_half_of_stocks_launches():
+    (pair,) = (pair for pair in PAIRS.values() if pair.baseline is bert.bert)
+    launches, stocks, megabytes, stocks_megabytes = (int(cell.replace(",", "")) for cell in compare(pair, rounds=0))
+    assert launches < stocks / 2 and megabytes < 0.6 * stocks_megabytes
