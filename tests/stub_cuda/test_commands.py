@@ -112,7 +112,7 @@ def benchmark_rows(folder, selection, *files):
     """There is no CUPTI here, so no kernel profile; and a loss that reads as zero is not `isfinite`."""
     script = """
 import sys, pytest, torch, bench.measure
-bench.measure.kernel_profile = lambda *_: []
+bench.measure.kernel_profile = lambda *_, **__: []
 torch.Tensor.isfinite = lambda _: True
 sys.exit(pytest.main(sys.argv[1:]))
 """
