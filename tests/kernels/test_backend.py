@@ -21,8 +21,14 @@ def launches(monkeypatch):
     return names
 
 
+def skip_if_on_sdpa(op):
+    if "attention" in op and gpt1_kernels.backend_name(DEVICE) == "triton+sdpa":
+        pytest.skip("attention runs on SDPA here")
+
+
 @pytest.mark.parametrize(("op", "switch"), list(zip(OPS, backend.OPS[: len(OPS)], strict=True)))
 def test_each_switch_is_read_at_call_time(op, switch, launches, monkeypatch):
+    skip_if_on_sdpa(op)
     inputs = {name: x.half() if x.is_floating_point() else x for name, x in inputs_for(op, 1, 2).items()}
     others = ",".join(name for name in backend.OPS if name != switch)
     for mode, disabled, used in [("torch", "", False), ("auto", others, True), ("triton", switch, False)]:
@@ -49,6 +55,7 @@ def test_without_a_gpu_auto_says_so_once(launches, monkeypatch, caplog):
     + [(op, 8200, torch.float32, "8200.*8192") for op in ("residual_layer_norm", "embedding")],
 )
 def test_what_a_kernel_cannot_take_falls_back_only_under_auto(op, width, dtype, words, launches, monkeypatch):
+    skip_if_on_sdpa(op)
     inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs_for(op, width=width).items()}
     with pytest.raises(ValueError, match=words):
         getattr(gpt1_kernels, op)(**inputs)
@@ -127,7 +134,7 @@ def test_backend_name_says_what_an_op_does(mode, device, launches, monkeypatch):
     monkeypatch.setenv("GPT1_BACKEND", mode)
     gpt1_kernels.bias_gelu(torch.ones(2, 8, device=device))
     expected = "triton" if mode == "triton" or (mode == "auto" and device == DEVICE) else "torch"
-    assert gpt1_kernels.backend_name(device) == expected == ("triton" if launches else "torch")
+    assert gpt1_kernels.backend_name(device).removesuffix("+sdpa") == expected == ("triton" if launches else "torch")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's assertion would end the process")

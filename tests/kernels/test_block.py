@@ -169,6 +169,7 @@ def test_frozen_inputs_and_a_second_backward(stack):
             torch.testing.assert_close(gradients_of(names), {name: everything[name] for name in names})
 
 
+@attention_kernels
 def test_recomputing_takes_features_that_were_made_in_inference_mode():
     stack, grads = Stack(1), []
     inputs = as_leaves(stack.inputs(1, 2))
