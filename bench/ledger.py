@@ -149,7 +149,7 @@ def counting(driver: StandIn) -> Iterator[Ledger]:
         mock.patch.multiple(Tensor, **copies),
         mock.patch.object(driver, "on_launch", ledger._on_launch),
         mock.patch("gpt1_kernels.common.matmul.has_fp32_output", return_value=True),  # these three as on a GPU
-        mock.patch("gpt1_kernels.common.cpu_dropout.applies", return_value=False),
+        mock.patch("gpt1_kernels.common.cpu_dropout.is_eager_cpu", return_value=False),
         mock.patch("torch.nn.functional.scaled_dot_product_attention", _memory_efficient_sdpa),
         ledger,
     ):
