@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench.baselines import Unavailable
 from bench.workload import Workload
-from gpt1_kernels.testing import is_out_of_memory
+from gpt1_kernels.support import is_out_of_memory
 
 Call = Callable[[], Any]
 WARMUP_CALLS = 3  # they compile and tune; a CUDA graph is captured by the call after them

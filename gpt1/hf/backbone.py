@@ -16,6 +16,7 @@ from gpt1.model.adapters import guard_recomputation
 from gpt1.model.fusion import BlockArguments, Obstacle, Stack, in_out_type, read_part, read_stack
 from gpt1.model.inputs import Inputs, read_inputs, wanted_outputs
 from gpt1.model.plain import plain_type
+from gpt1_kernels.reference import visible_keys
 from gpt1_kernels.support import can_read_back, notice
 
 # transformers 5 renamed the key/value cache, as an argument and as a field of outputs.
@@ -49,6 +50,11 @@ def read_activation(parent: nn.Module, name: str) -> str:
     if kind not in _ACTIVATIONS:
         raise Obstacle(f"{name} is a {kind.__name__}")
     return _ACTIVATIONS[kind]
+
+
+def read_attention_dropout(attn: nn.Module, name: str) -> float:
+    """transformers' attention goes by its own mode, and takes only the rate from this module."""
+    return read_part(attn, name, nn.Dropout).p if attn.training else 0.0
 
 
 def has_usual_scale(attn: Any, head_dim: int) -> bool:
@@ -213,10 +219,6 @@ class Backbone(Fused):
 def additive_mask(inputs: Inputs, dtype: torch.dtype, *, causal: bool) -> Tensor:
     """[B, 1, T, T], which keeps attention within each document. Padding that sees no key sees itself."""
     assert inputs.document_ids is not None
-    document = (inputs.document_ids != inputs.document_ids.roll(1, -1)).cumsum(-1)
-    visible = document[:, None, None, :] == document[:, None, :, None]
-    if inputs.key_mask is not None:
-        visible = visible & inputs.key_mask[:, None, None]
-    visible = visible.tril() if causal else visible
+    visible = visible_keys(inputs.document_ids, inputs.key_mask, inputs.document_ids, causal)
     visible = visible | torch.diag_embed(~visible.any(-1))
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)

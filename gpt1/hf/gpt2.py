@@ -8,7 +8,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 from transformers.models.gpt2 import modeling_gpt2 as stock
 
 from gpt1.hf import heads
-from gpt1.hf.backbone import CACHE, Backbone, has_usual_scale, read_activation
+from gpt1.hf.backbone import CACHE, Backbone, has_usual_scale, read_activation, read_attention_dropout
 from gpt1.model import layers
 from gpt1.model.fusion import BlockArguments, Stack, read_gpt_block, read_norm, read_part
 from gpt1.model.inputs import Inputs
@@ -36,7 +36,7 @@ class GPT2Model(Backbone, stock.GPT2Model):
     def read_block(self, block: Any) -> BlockArguments:
         attn, afn = read_part(block, "attn"), read_activation(read_part(block, "mlp"), "act")
         params, config = read_gpt_block(block, afn=afn, n_head=attn.num_heads)
-        return params, config._replace(attn_dropout_p=attn.attn_dropout.p if attn.training else 0.0)
+        return params, config._replace(attn_dropout_p=read_attention_dropout(attn, "attn_dropout"))
 
     def read_stack(self) -> Stack | str:
         stack = obstacle_in("ln_f", self.ln_f, nn.LayerNorm) or super().read_stack()

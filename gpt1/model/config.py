@@ -3,7 +3,14 @@
 from dataclasses import FrozenInstanceError, asdict, dataclass
 from typing import Any
 
-ACTIVATIONS = ("gelu", "gelu_exact", "relu", "silu", "swish")
+# For each of `afn`'s names: the `activation` and `approximate` of the kernels' `BlockConfig`.
+ACTIVATIONS = {
+    "gelu": ("gelu", "tanh"),
+    "gelu_exact": ("gelu", "none"),
+    "relu": ("relu", "tanh"),
+    "silu": ("silu", "tanh"),
+    "swish": ("silu", "tanh"),
+}
 # What transformers' `Trainer` writes on a config. They are no fields: they change nothing that the model computes.
 NOTES = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
 NEEDS_TRANSFORMERS = "Code that needs a transformers model, as TRL does, takes model.to_transformers()"

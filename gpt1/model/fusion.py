@@ -9,18 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gpt1.model.adapters import is_lora_layer, read_adapter
+from gpt1.model.config import ACTIVATIONS
 from gpt1.model.plain import obstacle, obstacle_in, plain_type
 from gpt1_kernels import BlockConfig, BlockParams, Norm, Projection, transformer_blocks
 from gpt1_kernels.support import children, parameters
 
-# For each of `Config.afn`'s names: `BlockConfig`'s `activation` and `approximate`.
-ACTIVATIONS = {
-    "gelu": ("gelu", "tanh"),
-    "gelu_exact": ("gelu", "none"),
-    "relu": ("relu", "tanh"),
-    "silu": ("silu", "tanh"),
-    "swish": ("silu", "tanh"),
-}
 _IN_OUT: set[type] = set()
 BlockArguments = tuple[BlockParams, BlockConfig]
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gpt1_kernels
-from gpt1.model.fusion import ACTIVATIONS, dropout_p
+from gpt1.model.config import ACTIVATIONS
+from gpt1.model.fusion import dropout_p
 from gpt1.model.inputs import IGNORE, Inputs, check_length
 from gpt1.model.plain import is_plain, obstacle, obstacle_in, tell
 from gpt1_kernels import reference
@@ -53,11 +54,10 @@ def embed(
     if inputs.position_ids is None:
         check_length(inputs.shape[-1], positions.weight.shape[0])
     cause = obstacle(tokens_embed=tokens, positions_embed=positions, drop=drop)
-    if not cause and (tokens.padding_idx is not None or positions.padding_idx is not None):
-        cause = "a table has a padding row"
     if inputs.input_ids is not None and not cause:
         args = inputs.input_ids, tokens.weight, positions.weight
         options: dict[str, Any] = {"position_ids": inputs.position_ids, "token_type_ids": inputs.token_type_ids}
+        options |= {"padding_idx": tokens.padding_idx, "position_padding_idx": positions.padding_idx}
         if compute_copy:
             return gpt1_kernels.embedding_with_compute_copy(*args, **options, dropout_p=dropout_p(drop))
         return _ops(fused).embedding(*args, **options, dropout_p=dropout_p(drop)), None

@@ -11,7 +11,7 @@ from torch import Tensor
 from gpt1.capture import Recorder
 from gpt1.messages import gist
 from gpt1_kernels.optim import NotWarmedUp
-from gpt1_kernels.support import tree_flatten, tree_map_only
+from gpt1_kernels.support import is_out_of_memory, tree_flatten, tree_map_only
 
 _MAX_COUNTED = 4096  # signatures that are waiting for their second call
 _MEMORY_MARGIN = 1.5  # over the estimate of an uncaptured call's memory, for tuning and fragmentation
@@ -150,7 +150,7 @@ class GraphedStep:
             self.reset()
             return None
         except RuntimeError as error:
-            if not (retry and "out of memory" in str(error)):
+            if not (retry and is_out_of_memory(error)):
                 return gist(error)
         else:
             inputs = [leaf for leaf in tree_flatten(static)[0] if isinstance(leaf, Tensor)]

@@ -1,7 +1,13 @@
-"""The plain PyTorch form of each op, under the same names and signatures; and attention in its two halves."""
+"""The plain PyTorch form of each op, under the same names and signatures; and attention in its parts."""
 
 from gpt1_kernels.block.reference import transformer_blocks
-from gpt1_kernels.ops.attention.reference import attention, attention_weights, causal_attention, weigh_values
+from gpt1_kernels.ops.attention.reference import (
+    attention,
+    attention_weights,
+    causal_attention,
+    visible_keys,
+    weigh_values,
+)
 from gpt1_kernels.ops.cross_entropy.reference import linear_cross_entropy
 from gpt1_kernels.ops.embedding.reference import embedding
 from gpt1_kernels.ops.gelu.reference import bias_gelu
@@ -16,5 +22,6 @@ __all__ = [
     "linear_cross_entropy",
     "residual_layer_norm",
     "transformer_blocks",
+    "visible_keys",
     "weigh_values",
 ]

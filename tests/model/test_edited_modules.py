@@ -75,6 +75,16 @@ def test_a_norm_with_no_bias(ours, backend, device):
 
 
 @both
+def test_padding_rows_get_no_gradient_from_a_look_up(ours, backend, device):
+    stock, ids = tiny_stock(n_layer=1).to(device), tokens(1, 5, device=device)
+    model = ours(stock)
+    for each in (model, stock):
+        each.transformer.tokens_embed.padding_idx, each.transformer.positions_embed.padding_idx = int(ids[0, 1]), 2
+    assert_agrees(loss_and_gradients({"input_ids": ids, "token_type_ids": ids.flip(1), "labels": ids}), model, stock)
+    assert not model.transformer.positions_embed.weight.grad[2].any()
+
+
+@both
 def test_a_global_hook_fires_for_every_module(ours, backend, device):
     model, ids, called = ours(tiny_stock(n_layer=1).to(device)), tokens(1, 4, device=device), []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: called.append(module)):
