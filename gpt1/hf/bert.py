@@ -10,11 +10,11 @@ from transformers.models.bert import modeling_bert as bert
 from transformers.models.roberta import modeling_roberta as roberta
 from transformers.models.xlm_roberta import modeling_xlm_roberta as xlm
 
-from gpt1.hf.backbone import has_usual_scale, read_activation
-from gpt1.hf.encoder import Encoder, Layers, MaskedLM
+from gpt1.hf.backbone import has_usual_scale, read_activation, read_attention_dropout
+from gpt1.hf.encoder import Encoder, Layers, MaskedLM, encoder_config
 from gpt1.hf.heads import TokenClassifier, unchanged
 from gpt1.hf.subclass import continues_cache, pop_documents
-from gpt1.model.fusion import BlockArguments, Stack, block_config, read_dropout, read_norms, read_part, read_projection
+from gpt1.model.fusion import BlockArguments, Stack, read_dropout, read_norms, read_part, read_projection
 from gpt1.model.inputs import Inputs
 from gpt1.model.plain import obstacle_in, plain_type
 from gpt1_kernels import BlockParams
@@ -61,12 +61,11 @@ class _Bert(Encoder):
             mlp_proj=read_projection(output, "dense"),
             ln_2=ln_2,
         )
-        return params, block_config(
+        return params, encoder_config(
             n_head=attn.num_attention_heads,
-            causal=False,
             afn=read_activation(fc, "intermediate_act_fn"),
             eps=eps,
-            attn_dropout_p=read_part(attn, "dropout", nn.Dropout).p if attn.training else 0.0,
+            attn_dropout_p=read_attention_dropout(attn, "dropout"),
             attn_proj_dropout_p=read_dropout(attn_output, "dropout"),
             resid_dropout_p=read_dropout(output, "dropout"),
         )
@@ -128,7 +127,7 @@ class BertForPreTraining(MaskedLM, bert.BertForPreTraining):
         return F.cross_entropy(output.seq_relationship_logits.view(-1, 2), arguments["next_sentence_label"].view(-1))
 
 
-# The other heads need only the backbone to be ours.
+# A head that is not listed, such as a sequence classifier, stays transformers' own class, around our backbone.
 
 
 class BertModel(_Bert, bert.BertModel):

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.distilbert import modeling_distilbert as stock
 
-from gpt1.hf.backbone import has_usual_scale, read_activation
-from gpt1.hf.encoder import Encoder, Layers, MaskedLM
+from gpt1.hf.backbone import has_usual_scale, read_activation, read_attention_dropout
+from gpt1.hf.encoder import Encoder, Layers, MaskedLM, encoder_config
 from gpt1.hf.heads import TokenClassifier, unchanged
-from gpt1.model.fusion import BlockArguments, Stack, block_config, read_dropout, read_norms, read_part, read_projection
+from gpt1.model.fusion import BlockArguments, Stack, read_dropout, read_norms, read_part, read_projection
 from gpt1.model.plain import obstacle_in, plain_type
 from gpt1_kernels import BlockParams
 
@@ -41,12 +41,11 @@ class DistilBertModel(Encoder, stock.DistilBertModel):
         params = BlockParams(
             (q, k, v), attn_proj, ln_1, read_projection(mlp, "lin1"), read_projection(mlp, "lin2"), ln_2
         )
-        return params, block_config(
+        return params, encoder_config(
             n_head=attn.n_heads,
-            causal=False,
             afn=read_activation(mlp, "activation"),
             eps=eps,
-            attn_dropout_p=read_part(attn, "dropout", nn.Dropout).p if attn.training else 0.0,
+            attn_dropout_p=read_attention_dropout(attn, "dropout"),
             attn_proj_dropout_p=0.0,
             resid_dropout_p=read_dropout(mlp, "dropout"),
         )

@@ -10,15 +10,20 @@ from torch import Tensor, nn
 from gpt1.hf.backbone import Backbone
 from gpt1.hf.heads import FusedLoss
 from gpt1.hf.subclass import PACKING
-from gpt1.model.fusion import Obstacle, Stack, dropout_p
+from gpt1.model.fusion import Obstacle, Stack, block_config, dropout_p
 from gpt1.model.inputs import IGNORE, Inputs, check_labels, check_length, rows_to_compute
 from gpt1.model.layers import language_model_loss
 from gpt1.model.plain import is_hooked, obstacle, tell
-from gpt1_kernels import embedding, residual_layer_norm
+from gpt1_kernels import BlockConfig, embedding, residual_layer_norm
 from gpt1_kernels.support import can_read_back, children, notice
 
 _ROWS = 64  # a GPU's count of labelled rows is rounded up to a multiple, so that launches meet few shapes
 Layers = list[Callable[[Tensor], Tensor]]
+
+
+def encoder_config(**settings: Any) -> BlockConfig:
+    """Encoders are mostly fine-tuned, on cards where memory decides the batch, so GELU's output is not kept."""
+    return block_config(causal=False, recompute_gelu=True, **settings)
 
 
 class Encoder(Backbone):

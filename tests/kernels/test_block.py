@@ -11,7 +11,7 @@ import gpt1_kernels
 from gpt1_kernels import reference
 from gpt1_kernels.block.sites import sites_of
 from gpt1_kernels.testing import compare
-from tests.kernels.stacks import HEADS, SHAPES, WIDTH, Stack, gradients
+from tests.kernels.stacks import HEADS, INNER, SHAPES, WIDTH, Stack, gradients
 from tests.kernels.support import (
     DEVICE,
     NO_DROPOUT,
@@ -123,6 +123,24 @@ def test_recomputing_changes_no_bit(name, backend):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@attention_kernels
+@pytest.mark.parametrize("approximate", ["tanh", "none"])
+@pytest.mark.parametrize(("adapted", "wide_tensors"), [((), 1), (("fc",), 1), (("mlp_proj",), 2)], ids=str)
+def test_recomputing_gelu_keeps_one_wide_tensor_less_and_changes_no_bit(approximate, adapted, wide_tensors):
+    """An adapter after GELU reads its output before the kernel could make that again."""
+    stacks = [Stack(1, adapted=adapted, approximate=approximate, recompute_gelu=flag) for flag in (False, True)]
+    inputs, results, kept = as_leaves(stacks[0].inputs(1, 5)), [], []
+    for stack in stacks:
+        shapes = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x, seen=shapes: seen.append(x.shape) or x, lambda x: x)
+        with torch.autocast(DEVICE.type, torch.bfloat16), hooks:
+            out = stack(gpt1_kernels, inputs)
+        results.append(gradients(out, inputs))
+        kept.append(shapes.count((5, INNER)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert kept == [2, wide_tensors]
+
+
 def test_recomputing_uses_the_parameters_that_the_forward_pass_did(backend):
     stack = Stack(1, adapted=("fc",))
     inputs = as_leaves(stack.inputs(1, 2))
@@ -135,7 +153,9 @@ def test_recomputing_uses_the_parameters_that_the_forward_pass_did(backend):
 @pytest.mark.unchecked
 @pytest.mark.parametrize("recompute", [False, True])
 def test_every_layout_compiles_as_one_graph(recompute, backend):
-    stack = Stack(2, **APART, causal=False, unbiased=("k", "ln_2"), adapted=("v",), pre_norm=recompute)
+    stack = Stack(
+        2, **APART, causal=False, unbiased=("k", "ln_2"), adapted=("v",), pre_norm=recompute, recompute_gelu=True
+    )
     inputs, mask = as_leaves(stack.inputs(2, 3)), torch.tensor([[True, True, True], [True, False, False]]).to(DEVICE)
 
     def run(x, blocks, final_norm):
@@ -151,7 +171,11 @@ def test_every_layout_compiles_as_one_graph(recompute, backend):
 
 @pytest.mark.parametrize(
     "stack",
-    [Stack(1), Stack(1, pre_norm=True, adapted=("qkv", "fc"), lora_p=0.5), Stack(1, **APART, adapted=("v",))],
+    [
+        Stack(1),
+        Stack(1, pre_norm=True, adapted=("qkv", "fc"), lora_p=0.5),
+        Stack(1, **APART, adapted=("v",), recompute_gelu=True),
+    ],
     ids=["plain", "LoRA", "apart"],
 )
 def test_frozen_inputs_and_a_second_backward(stack):

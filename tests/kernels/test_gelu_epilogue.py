@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import gpt1
+import gpt1_kernels
 from gpt1_kernels import reference
 from gpt1_kernels.block import epilogue as choice
 from gpt1_kernels.ops.gelu import epilogue
 from gpt1_kernels.runtime import backend
 from gpt1_kernels.testing.accuracy import compare
+from tests.kernels.stacks import Stack
 from tests.kernels.support import DEVICE, SMALL_MODEL, assert_model_is_accurate, assert_ok, ids_below, normal
 
 pytestmark = pytest.mark.skipif(
@@ -55,6 +57,14 @@ def test_inputs_far_from_zero():
 @pytest.mark.parametrize("rows", [128 + 3, pytest.param(16_384 + 3, marks=pytest.mark.large)])
 def test_the_models_own_width(rows):
     assert_accurate(rows, 768, 3072)
+
+
+def test_the_epilogue_keeps_gelus_output_whatever_the_config_asks(epilogue_launches):
+    """It keeps the slope in place of GELU's input, so it could not make the output again."""
+    stack = Stack(1, recompute_gelu=True)
+    fused, plain = lambda **x: stack(gpt1_kernels, x), lambda **x: stack(reference, x)
+    assert_ok(compare(fused, plain, stack.inputs(2, 20), torch.bfloat16, autocast=True))
+    assert epilogue_launches == ["forward", "backward"]
 
 
 @pytest.mark.parametrize("cast_weights", [False, True], ids=["autocast", "cast"])

@@ -9,8 +9,9 @@ import gpt1_kernels
 from gpt1_kernels import reference
 from gpt1_kernels.block import packing
 from gpt1_kernels.support import can_read_back, static_shapes
+from gpt1_kernels.testing import compare
 from tests.kernels.stacks import Stack, gradients
-from tests.kernels.support import DEVICE, as_leaves, attention_kernels
+from tests.kernels.support import DEVICE, as_leaves, assert_ok, attention_kernels
 
 pytestmark = pytest.mark.unchecked
 close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=2e-4)
@@ -159,3 +160,16 @@ def test_a_graph_follows_each_replays_mask(max_tokens):
     graph.replay()
     for ours, true in zip(replayed, run(reference), strict=True):
         assert (ours - true).norm() < 0.01 * true.norm()
+
+
+@attention_kernels
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_under_autocast_the_input_gets_the_gradients_of_its_copy_and_of_itself(pre_norm):
+    stack = Stack(1, pre_norm=pre_norm)
+
+    def run(ops, **inputs):
+        out = stack(ops, inputs, key_mask=KEYS, query_mask=QUERIES, hidden_states=(states := []))
+        return out + states[0]
+
+    fused, plain = functools.partial(run, gpt1_kernels), functools.partial(run, reference)
+    assert_ok(compare(fused, plain, stack.inputs(*KEYS.shape), torch.bfloat16, autocast=True))

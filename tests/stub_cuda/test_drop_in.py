@@ -71,7 +71,7 @@ def test_padding_takes_one_host_sync_and_a_packed_batch_or_a_graph_none(name):
     assert graphed.captured and counts_of(graphed).syncs == 0
 
 
-def test_bert_takes_under_half_of_stocks_launches():
+def test_bert_takes_under_half_of_stocks_launches_and_memory():
     (pair,) = (pair for pair in PAIRS.values() if pair.baseline is bert.bert)
     launches, stocks, megabytes, stocks_megabytes = (int(cell.replace(",", "")) for cell in compare(pair, rounds=0))
-    assert launches < stocks / 2 and megabytes < 0.6 * stocks_megabytes
+    assert launches < stocks / 2 and megabytes < stocks_megabytes / 2

@@ -2,7 +2,7 @@
 
 op.py          the public function, which chooses between the two ways below
 params.py      what describes a block; checks.py checks it
-packing.py     leaves the padding out
+packing.py     leaves the padding out; gather.py does that on kernels
 composed.py    the blocks from single ops, which run anywhere; reference.py runs it on their references
 fused.py       the fused blocks, which fuse across the ops and cost little host time
   node.py        one of them as an autograd node

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     mlp_branch_dropout_p: float
     eps: float
     exact_gelu: bool
+    recompute_gelu: bool
     pre_norm: bool
     try_epilogue: bool
 
@@ -112,6 +113,7 @@ def assemble(layer: Layer, compute_dtype: torch.dtype) -> launchers.Block:
             fc=as_linear([params.fc], params.fc.bias, sites.fc),
             proj=as_linear([params.mlp_proj], params.mlp_proj.bias, sites.mlp_proj),
             exact_gelu=options.exact_gelu,
+            recompute_gelu=options.recompute_gelu,
         ),
         mlp_norm=add_norm(params.ln_2, sites.mlp_branch, options.mlp_branch_dropout_p),
     )

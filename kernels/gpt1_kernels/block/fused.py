@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from gpt1_kernels.block.assembly import Layer, Options
+from gpt1_kernels.block.gather import Gathered
 from gpt1_kernels.block.node import run_block
 from gpt1_kernels.block.packing import Packing
 from gpt1_kernels.block.params import BlockConfig, BlockParams, FlatParams, Norm, Projection, shift_norms
 from gpt1_kernels.block.sites import sites_of
 from gpt1_kernels.common.dropout import draw_seed, keep_threshold
-from gpt1_kernels.ops.attention.spans import make_spans
 from gpt1_kernels.ops.layer_norm.op import residual_layer_norm
 from gpt1_kernels.runtime.autograd import refuse_func_transforms
 from gpt1_kernels.runtime.backend import compute_dtype
@@ -32,13 +32,16 @@ def run(
 ) -> Tensor:
     """Two tensors pass from block to block: the next matmul's input, in the compute dtype, and the residual's rows."""
     refuse_func_transforms()
-    x = packing.pack(x)
-    shape, dtype, matmul_dtype = x.shape, x.dtype, compute_dtype(x)
+    dtype, matmul_dtype = x.dtype, compute_dtype(x)
+    if isinstance(packing, Gathered):
+        needs_copy = final_norm is None and dtype != matmul_dtype
+        x, compute_copy = packing.pack_with_copy(x, matmul_dtype if needs_copy else None)
+    shape = x.shape
     if hidden_states is not None:
         hidden_states.append(packing.output(x))
     if final_norm is None:
         rows = x.detach()
-        x = x if compute_copy is None or packing.rows is not None else compute_copy
+        x = x if compute_copy is None else compute_copy
     else:
         first_norm, blocks = shift_norms(blocks, final_norm)
         x, rows = residual_layer_norm(x.flatten(0, 1), None, *first_norm, eps=config.eps, return_sum=True)
@@ -54,12 +57,13 @@ def run(
         mlp_branch_dropout_p=float(config.resid_dropout_p),
         eps=float(config.eps),
         exact_gelu=config.approximate == "none",
+        recompute_gelu=bool(config.recompute_gelu),
         pre_norm=final_norm is not None,
         # The epilogue is timed on both passes. It saves other tensors, which a compiler must know beforehand.
         try_epilogue=torch.is_grad_enabled() and not torch.compiler.is_compiling(),
     )
     stack = [_flatten(block) for block in blocks]
-    spans, seed = make_spans(*packing.packed_masks()), _draw_seed(stack, config, x.device)
+    spans, seed = packing.spans(), _draw_seed(stack, config, x.device)
     residual_norm = None
     for index, params in enumerate(stack):
         if hidden_states is not None and index:

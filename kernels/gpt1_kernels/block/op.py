@@ -28,7 +28,8 @@ def can_fuse_blocks(x: Tensor, heads: int) -> bool:
     cause = (
         backend.unsupported_dtype(x.dtype) or backend.unsupported_width(width) or unsupported_head_dim(width // heads)
     )
-    if not cause and not backend.all_use_triton(_PARTS, x.device, backend.full_precision(backend.compute_dtype(x))):
+    is_slower = backend.full_precision(backend.compute_dtype(x))
+    if not cause and is_slower and not backend.all_use_triton(_PARTS, x.device, slower=True):
         cause = "the dtype is torch.float32, which the tensor cores take only as TF32; use torch.autocast"
     if cause:
         backend.notice(f"the blocks run as separate ops: {cause}")
@@ -77,8 +78,7 @@ def transformer_blocks(
     """
     check_call(x, config, key_mask, document_ids, query_mask, compute_copy)
     is_fused = attend is None and config.activation == "gelu" and len(blocks) > 0 and can_fuse_blocks(x, config.n_head)
-    few_sizes = is_fused or x.is_cuda
-    tokens = packing.packed(key_mask, document_ids, query_mask, max_tokens=max_tokens, few_sizes=few_sizes)
+    masks = key_mask, document_ids, query_mask
     options: dict[str, Any] = {
         "final_norm": final_norm,
         "recompute": recompute,
@@ -86,7 +86,9 @@ def transformer_blocks(
         "out_in_compute_dtype": out_in_compute_dtype,
     }
     if not is_fused:
+        tokens = packing.packed(*masks, max_tokens=max_tokens, few_sizes=x.is_cuda)
         return composed.run(_OPS, x, blocks, config, tokens, attend=attend, **options)
-    from gpt1_kernels.block import fused  # only now, as it needs Triton
+    from gpt1_kernels.block import fused, gather  # only now, as they need Triton
 
+    tokens = packing.packed(*masks, max_tokens=max_tokens, few_sizes=True, select=gather.select)
     return fused.run(x, blocks, config, tokens, compute_copy=compute_copy, **options)

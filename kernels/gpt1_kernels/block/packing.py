@@ -1,16 +1,16 @@
 """Leaves the padding out: the tokens that matter are gathered once, into one row, and scattered back at the end."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from gpt1_kernels.ops.attention.spans import SPAN_ALIGNMENT, make_spans, number_documents
 from gpt1_kernels.runtime.checks import check_values
 from gpt1_kernels.runtime.private import in_func_transform, is_fake
 
-_TILE = 64  # attention's, in tokens
 _MOST_KEPT = 31 / 32  # of the positions; past that, the copies cost about as much as they spare
 _static: list[None] = []  # not a thread's own, as autograd's thread may run a checkpointed forward pass again
 
@@ -33,7 +33,8 @@ def can_read_back(tensor: Tensor) -> bool:
     return not (_is_traced(tensor) or _static or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
-class Packing(NamedTuple):
+@dataclass
+class Packing:
     """A batch's masks, all [B, T], and which of its positions are computed."""
 
     key_mask: Tensor | None
@@ -64,14 +65,18 @@ class Packing(NamedTuple):
             return self.key_mask, self.document_ids
         document = (self.rows // self.key_mask.shape[1])[None]
         if (ids := self.document_ids) is not None:  # by runs, as two with one id may meet when padding has left
-            document = document + self.pack((ids != ids.roll(1, -1)).flatten().cumsum(0).view(ids.shape))
+            document = document * (ids.shape[1] + 1) + self.pack(number_documents(ids))
         return self.pack(self.key_mask), document
+
+    def spans(self) -> Tensor | None:
+        """The same, as attention's kernels read it."""
+        return make_spans(*self.packed_masks())
 
     def max_document_length(self) -> int:
         """In what `pack` gives, rounded up; 0 if it is the padded form. It keeps attention's dropout bits few."""
         if self.rows is None or self.key_mask is None:
             return 0
-        return -(-self.key_mask.shape[1] // _TILE) * _TILE
+        return -(-self.key_mask.shape[1] // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
 
 
 def padded(key_mask: Tensor | None, document_ids: Tensor | None, query_mask: Tensor | None) -> Packing:
@@ -82,6 +87,14 @@ def padded(key_mask: Tensor | None, document_ids: Tensor | None, query_mask: Ten
     return Packing(key_mask, document_ids, kept)
 
 
+def select(whole: Packing, kept_so_far: Tensor, size: int) -> Packing:
+    """Computes `size` positions: those that are kept, and the first of the others."""
+    assert whole.kept is not None
+    flat = whole.kept.flatten()
+    computed = flat | ((~flat).cumsum(0) <= size - kept_so_far[-1])
+    return Packing(whole.key_mask, whole.document_ids, whole.kept, torch.nonzero_static(computed, size=size)[:, 0])
+
+
 def packed(
     key_mask: Tensor | None,
     document_ids: Tensor | None,
@@ -89,6 +102,7 @@ def packed(
     *,
     max_tokens: int | None,
     few_sizes: bool,
+    select: Callable[[Packing, Tensor, int], Packing] = select,
 ) -> Packing:
     """Computes the positions in either mask, if their count or a bound on it can be had, and they are few enough.
 
@@ -96,31 +110,32 @@ def packed(
     changes nothing.
     """
     whole = padded(key_mask, document_ids, query_mask)
-    if (kept := whole.kept) is None or _is_traced(kept) or (max_tokens is None and not can_read_back(kept)):
+    kept = whole.kept
+    if kept is None or _is_traced(kept) or not kept.numel() or (max_tokens is None and not can_read_back(kept)):
         return whole
-    count, flat = count_kept(kept) if max_tokens is None else max_tokens, kept.flatten()
-    if max_tokens is None and count == len(flat):
+    kept_so_far = kept.flatten().cumsum(0)
+    count = count_kept(kept_so_far) if max_tokens is None else max_tokens
+    if max_tokens is None and count == kept.numel():
         return Packing(None if query_mask is key_mask else key_mask, document_ids)
     size = _round_up(count) if few_sizes else count
-    if size > _MOST_KEPT * len(flat):
+    if size > _MOST_KEPT * kept.numel():
         return whole
-    if max_tokens is None and size == count:
-        return Packing(key_mask, document_ids, rows=torch.nonzero_static(flat, size=size)[:, 0])
-    total = flat.sum()
     if max_tokens is not None:
+        total = kept_so_far[-1]
         check_values("query_mask | key_mask", total, total <= count, f"max_tokens promised {count} positions at most")
-    computed = flat | ((~flat).cumsum(0) <= size - total)
-    return Packing(key_mask, document_ids, kept, torch.nonzero_static(computed, size=size)[:, 0])
+    elif not few_sizes:  # all that is computed is kept
+        return Packing(key_mask, document_ids, rows=torch.nonzero_static(kept.flatten(), size=size)[:, 0])
+    return select(whole, kept_so_far, size)
 
 
-def count_kept(kept: Tensor) -> int:
+def count_kept(kept_so_far: Tensor) -> int:
     """The one host sync."""
-    return int(kept.sum())
+    return int(kept_so_far[-1])
 
 
 def _round_up(count: int) -> int:
     """To one of eight sizes between two powers of two, so that plans and launches meet few shapes."""
-    step = max(_TILE, 1 << count.bit_length() >> 4)
+    step = max(SPAN_ALIGNMENT, 1 << count.bit_length() >> 4)
     return max(-(-count // step), 1) * step
 
 

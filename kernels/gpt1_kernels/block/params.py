@@ -73,6 +73,8 @@ class BlockConfig(NamedTuple):
         causal: Whether a token sees only itself and those before it.
         attn_proj_dropout_p: Dropout on the attention sublayer's output, if that is not `resid_dropout_p`.
         activation: "gelu", "relu" or "silu". Only GELU has a fused block.
+        recompute_gelu: The fused block makes GELU's output again in backward, and does not keep it. That saves a
+            quarter of its activations, and costs one more write of that tensor, with no more launches.
     """
 
     n_head: int
@@ -83,6 +85,7 @@ class BlockConfig(NamedTuple):
     causal: bool = True
     attn_proj_dropout_p: float | None = None
     activation: str = "gelu"
+    recompute_gelu: bool = False
 
     @property
     def attn_branch_dropout_p(self) -> float:

@@ -56,6 +56,20 @@ def attention_spills(gpu, dtype, dropout_p, head_size):
     return spills
 
 
+def encoder_spills(gpu):
+    """The spilled bytes of each candidate of the kernels that only an encoder's padded batch reaches."""
+    from gpt1_kernels.block import gather, packing
+    from gpt1_kernels.ops.gelu import kernel as gelu
+
+    with stand_in(gpu, try_all=True) as driver, counting(driver) as ledger:
+        x, mask = torch.empty(4096, 3072, dtype=torch.bfloat16), torch.ones(64, 128, dtype=torch.bool)
+        gelu.backward(grad=x, x=x, bias=torch.empty(3072), exact=True, sum_bias=True, out=torch.empty_like(x))
+        for documents in (None, mask.long()):
+            gather.select(packing.padded(mask, documents, mask), mask.flatten().long(), size=4096)
+    launched = {name: entry.last for name, entry in ledger.entries.items() if entry.last}
+    return {name: machine_code.read(launch.binary).spill_bytes for name, launch in launched.items()}
+
+
 def repeated_launches():
     """(variant, grid, arguments) of three launches: a first, the same again, and one on a misaligned tensor."""
     x, launches = torch.empty(8 * 64 + 1, dtype=torch.bfloat16), []

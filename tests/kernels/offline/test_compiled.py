@@ -109,6 +109,12 @@ def test_masks_on_the_cards_with_least_room(compiler, gpu):
     assert_no_spills(compiler(step_cost, gpu, n_layer=1, mask="padding", length=500))
 
 
+@pytest.mark.parametrize("gpu", NVIDIA)
+def test_an_encoders_own_kernels_do_not_spill(compiler, gpu):
+    spills = compiler(scenarios.encoder_spills, gpu)
+    assert len(spills) >= 5 and not any(spills.values()), spills
+
+
 def test_a_batch_past_the_limit_of_a_grids_second_axis(compiler):
     report = compiler(step_cost, "h100", n_layer=1, batch=5462, length=64)  # 65,544 heads in all
     assert len(triton_kernels(report, "attention")) == 3

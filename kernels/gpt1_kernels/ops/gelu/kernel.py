@@ -33,9 +33,8 @@ def tanh_slope(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _slope(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+def _slope(x: tl.tensor, gate: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
     """gelu'(x) = gate + x gate'."""
-    gate = _gate(x, EXACT)
     return gate + x * (0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))) if EXACT else tanh_slope(x, gate)
 
 
@@ -104,7 +103,7 @@ def _backward_candidates(a: Any) -> dict[str, Any]:
     grid=lambda a: (triton.cdiv(a.WIDTH, a.COLUMNS), a.groups),
     candidates=_backward_candidates,
     key=("WIDTH", "EXACT"),
-    writes=("grad_x", "bias_partial"),
+    writes=("grad_x", "bias_partial", "out"),
 )
 @triton.jit(do_not_specialize=["rows", "groups"])
 def gelu_backward_kernel(
@@ -113,6 +112,7 @@ def gelu_backward_kernel(
     bias: tl.tensor,
     grad_x: tl.tensor,
     bias_partial: tl.tensor,
+    out: tl.tensor,
     rows: tl.tensor,
     groups: tl.tensor,
     WIDTH: tl.constexpr,
@@ -121,7 +121,10 @@ def gelu_backward_kernel(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A program walks down a strip of columns, taking every `groups`-th tile, and sums it for the bias."""
+    """A program walks down a strip of columns, taking every `groups`-th tile, and sums it for the bias.
+
+    With `out` it writes forward's result again, from the gate that the slope needs anyway.
+    """
     group = tl.program_id(1)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     shift = _load_bias(bias, column, ROWS, WIDTH)
@@ -130,8 +133,12 @@ def gelu_backward_kernel(
         row = start + tl.arange(0, ROWS)[:, None]
         offset, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
         upstream = tl.load(grad + offset, inside, other=0.0).to(tl.float32)
-        result = upstream * _slope(_load_input(x, shift, offset, inside), EXACT)
+        values = _load_input(x, shift, offset, inside)
+        gate = _gate(values, EXACT)
+        result = upstream * _slope(values, gate, EXACT)
         tl.store(grad_x + offset, result, inside)
+        if out is not None:
+            tl.store(out + offset, values * gate, inside)
         total += result
     if bias_partial is not None:
         tl.store(bias_partial + group * WIDTH + column, tl.sum(total, 0)[None, :], column < WIDTH)
@@ -150,9 +157,9 @@ def forward(*, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
 
 
 def backward(
-    *, grad: Tensor, x: Tensor, bias: Tensor | None, exact: bool, sum_bias: bool
+    *, grad: Tensor, x: Tensor, bias: Tensor | None, exact: bool, sum_bias: bool, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient of `x`, and partial sums of the bias's."""
+    """The gradient of `x`, and partial sums of the bias's. `out`, if given, gets what `forward` gave."""
     grad, x, bias = grad.contiguous(), x.contiguous(), contiguous(bias)
     grad_x, width = torch.empty_like(x), x.shape[-1]
     rows = x.numel() // width
@@ -164,6 +171,7 @@ def backward(
         bias=bias,
         grad_x=grad_x,
         bias_partial=partial,
+        out=out,
         rows=rows,
         groups=groups,
         WIDTH=width,

@@ -108,7 +108,7 @@ class _LayerNorm(torch.autograd.Function):
             x_dtype=ctx.x_dtype,
             sum_vectors=any(needs_vectors),
         )
-        sums: Any = grads.vectors
-        vectors = [sums.view(3, -1)[i] if needed else None for i, needed in enumerate(needs_vectors)]
+        sums = (None,) * 3 if grads.vectors is None else grads.vectors.view(3, -1).unbind()
+        vectors = [total if needed else None for total, needed in zip(sums, needs_vectors, strict=True)]
         grad_x = grads.residual if grads.x is None else grads.x
         return grad_x, grads.residual if needs_residual else None, *vectors, None, None
