@@ -2,7 +2,7 @@
 
 cache.py     the keys and values so far
 weights.py   the model's parameters, and a copy of them laid out for the kernels
-decoder.py   what every decoder shares: a prompt's pass, and the blocks for one token
-gpu.py       that token on the kernels; trial.py chooses among its variants
-cpu.py       that token on a CPU
+decoder.py   what every decoder shares
+gpu.py       a decoder on the kernels; trial.py chooses among its variants
+cpu.py       one on a CPU
 """

@@ -11,13 +11,13 @@ Each matmul flushes the caches, which makes the small ops between them dear. So 
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt1_kernels.block import reference
-from gpt1_kernels.block.decode.decoder import Decoder, run_token
+from gpt1_kernels.block.decode.decoder import Decoder, run_tokens
 from gpt1_kernels.block.decode.weights import ModelParams
 from gpt1_kernels.block.params import Norm, Projection
 
@@ -33,24 +33,34 @@ class CpuDecoder(Decoder):
 
     def __init__(self, params: ModelParams, *, rows: int, capacity: int, steps: int) -> None:
         super().__init__(params, rows=rows, capacity=capacity)
-        self.run_blocks = reference.transformer_blocks
-        arrange = partial(_arrange, rows=rows, steps=steps)
-        self._blocks = [[arrange(p) if isinstance(p, Projection) else p for p in block] for block in params.blocks]
-        self._head = arrange(Projection(params.head.t(), None))
+        self._blocks = self._arrange_blocks(rows=rows, steps=steps)
+        self._head = _arrange(Projection(params.head.t(), None), rows=rows, steps=steps)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden)
+    def prefill(self, ids: Tensor, real: Tensor | None = None) -> Tensor:
+        self.cache.clear()
+        return self._run(ids, real, self._arrange_blocks(rows=ids.numel(), steps=1))
+
+    def step(self, ids: Tensor) -> Tensor:
+        return self._run(ids[:, None], None, self._blocks)
+
+    def _arrange_blocks(self, *, rows: int, steps: int) -> list[list[Any]]:
+        arrange = partial(_arrange, rows=rows, steps=steps)
+        return [[arrange(p) if isinstance(p, Projection) else p for p in block] for block in self.params.blocks]
 
     @torch.inference_mode()  # after each matmul has flushed the caches, autograd's bookkeeping is 4% of a step
     @torch.autocast("cpu", enabled=False)
-    def step(self, ids: Tensor) -> Tensor:
-        rows, config = len(ids), self.params.config
+    def _run(self, ids: Tensor, real: Tensor | None, blocks: list[list[Any]]) -> Tensor:
+        (rows, length), config = ids.shape, self.params.config
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            return self.cache.attend(layer, *qkv.view(rows, 1, 3, config.n_head, -1).unbind(2)).reshape(rows, -1)
+            q, k, v = qkv.view(rows, length, 3, config.n_head, -1).unbind(2)
+            return self.cache.attend(layer, q, k, v).reshape(rows * length, -1)
 
-        x = self.embed(ids, self.cache.advance(1)[:, 0])
-        return run_token(x, self._blocks, self._head, config, project=partial(project, eps=config.eps), attend=attend)
+        def head(hidden: Tensor) -> Tensor:
+            return self._head(hidden[length - 1 :: length])
+
+        x = self.embed(ids, self.cache.advance(length, real)).flatten(0, 1)
+        return run_tokens(x, blocks, head, config, project=partial(project, eps=config.eps), attend=attend)
 
 
 def project(

@@ -1,23 +1,19 @@
-"""What the decoders share: a prompt's pass through the blocks, and one new token's."""
+"""What the decoders share: the cache, the embeddings, and a pass through the blocks in five calls each."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gpt1_kernels.block.decode.cache import Cache
 from gpt1_kernels.block.decode.weights import ModelParams
 from gpt1_kernels.block.params import BlockConfig
-from gpt1_kernels.runtime.private import no_autocast
 
 
 class Decoder(ABC):
     """Continues `rows` sequences of up to `capacity` tokens. Logits are [rows, V], in fp32."""
-
-    run_blocks: Callable[..., Tensor]  # `transformer_blocks`, or its reference
 
     def __init__(self, params: ModelParams, *, rows: int, capacity: int) -> None:
         if rows < 1 or not 1 <= capacity <= len(params.positions):
@@ -27,15 +23,6 @@ class Decoder(ABC):
         self.params, self.cache = params, Cache(rows, capacity, head.device)
         self.cache.allocate(range(len(params.blocks)), heads=heads, head_dim=head.shape[1] // heads, dtype=head.dtype)
 
-    @torch.no_grad()
-    def prefill(self, ids: Tensor, real: Tensor | None = None) -> Tensor:
-        """Start afresh from prompts, [rows, T], padded on the left with any valid id. `real` is False there."""
-        params = self.params
-        self.cache.clear()
-        x = self.embed(ids, self.cache.advance(ids.shape[1], real)).to(params.head.dtype)
-        with no_autocast():
-            return self.logits(self.run_blocks(x, params.blocks, params.config, attend=self.cache.attend)[:, -1])
-
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         """A position past the cache's capacity is an error."""
         return F.embedding(ids, self.params.tokens) + F.embedding(
@@ -43,15 +30,15 @@ class Decoder(ABC):
         )
 
     @abstractmethod
+    def prefill(self, ids: Tensor, real: Tensor | None = None) -> Tensor:
+        """Start afresh from prompts, [rows, T], padded on the left with any valid id. `real` is False there."""
+
+    @abstractmethod
     def step(self, ids: Tensor) -> Tensor:
         """Add a token, [rows], to each row."""
 
-    @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor:
-        """The head, on [rows, D]."""
 
-
-def run_token(
+def run_tokens(
     x: Tensor,
     blocks: Sequence[Sequence[Any]],
     head: Any,
@@ -60,10 +47,10 @@ def run_token(
     project: Callable[..., tuple[Tensor, Tensor]],
     attend: Callable[[int, Tensor], Any],
 ) -> Tensor:
-    """From one embedded token a row to its logits, in five calls a block, so five launches on a GPU.
+    """From embedded tokens, [N, D], to the head's output, in five calls a block, so five launches on a GPU.
 
     Each LayerNorm waits for the matmul that reads it. So `project(x, projection, norm=, gelu=, residual=)` gives its
-    output and also the normalised `x`, which is the next residual. `attend` takes a layer and its qkv, [rows, 3 D].
+    output and also the normalised `x`, which is the next residual. `attend` takes a layer and its qkv, [N, 3 D].
     """
     norm = None
     for layer, (qkv, attn_proj, ln_1, fc, mlp_proj, ln_2) in enumerate(blocks):

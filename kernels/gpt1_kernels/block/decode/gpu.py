@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpt1_kernels.block.decode.decoder import Decoder, run_token
+from gpt1_kernels.block.decode.decoder import Decoder, run_tokens
 from gpt1_kernels.block.decode.weights import DecodeWeights
 from gpt1_kernels.block.op import transformer_blocks
-from gpt1_kernels.block.params import Projection
+from gpt1_kernels.block.params import Attend, Projection
 from gpt1_kernels.common.matmul import mm_into
 from gpt1_kernels.runtime.backend import MAX_WIDTH
 from gpt1_kernels.runtime.checks import check_device, check_id_dtype, check_shape
@@ -25,13 +25,22 @@ class KernelDecoder(Decoder):
 
     def __init__(self, weights: DecodeWeights, *, rows: int, capacity: int) -> None:
         super().__init__(weights.params, rows=rows, capacity=capacity)
-        self.run_blocks, self._padded_head = transformer_blocks, weights.padded_head
+        self._padded_head = weights.padded_head
         fits = rows <= FEW_ROWS and all(block.fc.weight.shape[1] <= MAX_WIDTH for block in self.params.blocks)
         self.variant = "few_rows" if fits else "cublas"
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        padded = hidden.new_empty(len(hidden), len(self._padded_head), dtype=torch.float32)
-        return mm_into(padded, hidden, self._padded_head.t())[:, : len(self.params.head)]
+    @torch.no_grad()
+    def prefill(self, ids: Tensor, real: Tensor | None = None) -> Tensor:
+        self.cache.clear()
+        return self._on_cublas(self.embed(ids, self.cache.advance(ids.shape[1], real)), self.cache.attend)
+
+    def _on_cublas(self, x: Tensor, attend: Attend) -> Tensor:
+        """The last position's logits, from embedded tokens, [rows, T, D]."""
+        params = self.params
+        with no_autocast():
+            hidden = transformer_blocks(x.to(params.head.dtype), params.blocks, params.config, attend=attend)[:, -1]
+            padded = hidden.new_empty(len(hidden), len(self._padded_head), dtype=torch.float32)
+            return mm_into(padded, hidden, self._padded_head.t())[:, : len(params.head)]
 
     def step(self, ids: Tensor) -> Tensor:
         from gpt1_kernels.ops.decode import attention, linear
@@ -59,8 +68,6 @@ class KernelDecoder(Decoder):
             return linear.linear(x, projection.weight.t(), projection.bias, **parts, **options)
 
         if self.variant == "cublas":
-            with no_autocast():
-                x = x[:, None].to(params.head.dtype)
-                return self.logits(transformer_blocks(x, params.blocks, params.config, attend=attend_whole)[:, 0])
+            return self._on_cublas(x[:, None], attend_whole)
         head = Projection(params.head.t(), None)
-        return run_token(x, params.blocks, head, params.config, project=project, attend=attend_split)
+        return run_tokens(x, params.blocks, head, params.config, project=project, attend=attend_split)
