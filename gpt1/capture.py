@@ -16,6 +16,9 @@ _LIVE_GRAPHS: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 class Recorder:
     """A side stream and a memory pool, for graphs that never run at the same time."""
 
+    # A failed capture gives PyTorch's generator a new state. Earlier graphs draw from the old, which no seed reaches.
+    failures = 0
+
     def __init__(self, device: torch.device) -> None:
         self.index = torch.cuda.current_device() if device.index is None else device.index
         # A dying graph frees its stream's cuBLAS workspace. PyTorch deals streams from a pool of 32, so a new one for
@@ -58,6 +61,7 @@ class Recorder:
                     result = work()
             except RuntimeError as error:
                 generator.graphsafe_set_state(random_state)  # a broken capture leaves the generator in capture mode
+                Recorder.failures += 1
                 abandon_capture(self.index, pool)
                 graph.reset()
                 if "previous error during capture" in str(error) and isinstance(error.__context__, RuntimeError):

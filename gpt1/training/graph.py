@@ -133,7 +133,8 @@ class GraphedStep:
     ) -> str | None:
         """Returns why the step cannot be captured, if so."""
         static = tree_map_only(Tensor, Tensor.clone, (args, kwargs))  # outside the pool, so safe from replays
-        checks: list[Callable[[], bool]] = []
+        failures = Recorder.failures
+        checks: list[Callable[[], bool]] = [lambda: Recorder.failures == failures]
 
         def work() -> tuple[Any, int]:
             reserved = torch.cuda.memory_reserved(recorder.index)

@@ -72,6 +72,21 @@ def test_a_step_that_reads_a_value_falls_back_with_a_notice(kernels, device):
 
 
 @pytest.mark.gpu
+def test_a_step_follows_manual_seed_after_anothers_capture_has_failed():
+    x = torch.zeros(4, device="cuda")
+    step, broken = gpt1.GraphedStep(torch.rand_like, warmup=1), gpt1.GraphedStep(lambda x: x.sum().item(), warmup=1)
+
+    def seeded():
+        torch.manual_seed(1)
+        return step(x).tolist()
+
+    before = [seeded() for _ in range(3)]
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        assert [broken(x) for _ in range(3)] == [0, 0, 0]
+    assert [seeded() for _ in range(3)] == before and step.captured
+
+
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_training_step_never_waits_for_the_gpu(kernels, precision):
@@ -289,3 +304,21 @@ def test_new_shapes_finish_on_a_card_that_holds_one_step_and_a_half(sizes):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert graphed.captured and optimizer.applied == 1 + 3 * len(sizes)
+
+
+@pytest.mark.gpu
+def test_a_capture_that_runs_out_of_memory_is_tried_again_without_the_other_graphs(kernels, device):
+    data, step, captures = batches(device), training_step(device), []
+    data[:3] = [ids[:2] for ids in data[:3]]
+
+    def greedy(ids):
+        result = step(ids)
+        if torch.cuda.is_current_stream_capturing():
+            captures.append(len(ids))
+            if captures == [2, 4]:
+                torch.empty(1 << 40, device=device)
+        return result
+
+    results = list(map(graphed := gpt1.GraphedStep(greedy, warmup=1), data))
+    assert captures == [2, 4, 4] and graphed.captured
+    assert_close(results, list(map(training_step(device), data)), rtol=0, atol=0)
