@@ -9,6 +9,7 @@ from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
 
 import gpt1
+from tests.kernels.support import attention_kernels
 from tests.model.support import (
     NO_DROPOUT,
     SIZES,
@@ -145,6 +146,7 @@ EDITS = {
 }
 
 
+@attention_kernels
 @pytest.mark.parametrize("notice", EDITS)
 def test_a_fusion_that_is_off_says_why_once(notice, notices, kernels, device):
     model, ids = tiny_gpt(n_layer=1, n_head=1).to(device), tokens(1, 2, device=device)
@@ -155,6 +157,7 @@ def test_a_fusion_that_is_off_says_why_once(notice, notices, kernels, device):
     assert notices() == ([] if notice is None else [f"gpt1: {notice}"])
 
 
+@attention_kernels
 def test_a_dtype_that_turns_fusion_off_says_so_once(notices, kernels, device, monkeypatch):
     monkeypatch.setenv("GPT1_BACKEND", "auto")
     tiny_gpt().to(device, torch.float64)(tokens(1, 2, device=device))
