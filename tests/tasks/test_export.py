@@ -145,3 +145,12 @@ def test_sst2s_dev_set_on_the_2018_vocabulary(data, tmp_path):
     whole = pipeline.tokenizer(sentences, add_special_tokens=False, verbose=False)["input_ids"]
     assert whole == predictor.tokenizer.encode_batch(sentences)
     assert_agree(predictor, pipeline, sentences, batch_size=128)
+
+
+@pytest.mark.exhaustive
+def test_a_trained_model_agrees_on_all_of_sst2s_dev_set(data, tmp_path):
+    folder = data / "tasks" / "SST-2"
+    results = tasks.finetune("sst2", folder, tmp_path / "run", preset="tiny", limit=4000, device="cpu")
+    sentences = [example.texts[0] for example in tasks.read("sst2", folder, "dev")]
+    assert len(sentences) == 872 and results["accuracy"] > results["majority_score"] + 0.1
+    assert_agree(tasks.load(tmp_path / "run", device="cpu"), exported(tmp_path, truncation=True), sentences)
