@@ -59,12 +59,13 @@ def test_the_models_own_width(rows):
     assert_accurate(rows, 768, 3072)
 
 
-def test_the_epilogue_keeps_gelus_output_whatever_the_config_asks(epilogue_launches):
+@pytest.mark.parametrize("recompute_gelu", [False, True])
+def test_the_epilogue_gives_way_to_recomputing_gelu(epilogue_launches, recompute_gelu):
     """It keeps the slope in place of GELU's input, so it could not make the output again."""
-    stack = Stack(1, recompute_gelu=True)
+    stack = Stack(1, recompute_gelu=recompute_gelu)
     fused, plain = lambda **x: stack(gpt1_kernels, x), lambda **x: stack(reference, x)
     assert_ok(compare(fused, plain, stack.inputs(2, 20), torch.bfloat16, autocast=True))
-    assert epilogue_launches == ["forward", "backward"]
+    assert epilogue_launches == ([] if recompute_gelu else ["forward", "backward"])
 
 
 @pytest.mark.parametrize("cast_weights", [False, True], ids=["autocast", "cast"])

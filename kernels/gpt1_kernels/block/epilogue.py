@@ -26,7 +26,7 @@ def epilogue_wins(layer: mlp.MLP, x: Tensor) -> bool:
     width, inner = layer.fc.features()
     if x.dtype != torch.bfloat16 or is_fake(x) or x.shape[0] * inner < EPILOGUE_FROM:
         return False
-    if layer.exact_gelu or layer.fc.bias is None:
+    if layer.exact_gelu or layer.fc.bias is None or layer.remakes_activation():
         return False
     if any(part.transposed or part.adapter is not None for part in (layer.fc, layer.proj)):
         return False

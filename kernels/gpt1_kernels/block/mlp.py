@@ -45,7 +45,7 @@ def forward(layer: MLP, x: Tensor, *, use_epilogue: bool) -> tuple[Tensor, Saved
         pre_activation, fc_lora = layer.fc.forward(x)
         activation = gelu.forward(x=pre_activation, bias=layer.fc.bias, exact=layer.exact_gelu)
     branch, proj_lora = layer.proj.forward(activation)
-    is_kept = layer.proj.reads_input() and (use_epilogue or not layer.remakes_activation())
+    is_kept = layer.proj.reads_input() and not layer.remakes_activation()
     return branch, Saved(activation if is_kept else None, pre_activation, slope, fc_lora, proj_lora)
 
 

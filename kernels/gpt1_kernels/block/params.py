@@ -74,7 +74,8 @@ class BlockConfig(NamedTuple):
         attn_proj_dropout_p: Dropout on the attention sublayer's output, if that is not `resid_dropout_p`.
         activation: "gelu", "relu" or "silu". Only GELU has a fused block.
         recompute_gelu: The fused block makes GELU's output again in backward, and does not keep it. That saves a
-            quarter of its activations, and costs one more write of that tensor, with no more launches.
+            quarter of its activations, and costs one more write of that tensor, with no more launches. A block with
+            LoRA on `mlp_proj` keeps it all the same.
     """
 
     n_head: int

@@ -29,7 +29,8 @@ class ModelParams(NamedTuple):
 
     def is_decodable(self) -> bool:
         """Causal blocks with GELU and no dropout; [in, out] weights, each with a bias and no adapter."""
-        config, parts = self.config, [part for block in self.blocks for part in block]
+        config = self.config._replace(recompute_gelu=False)  # which only backward reads
+        parts = [part for block in self.blocks for part in block]
         if config != BlockConfig(config.n_head, eps=config.eps, approximate=config.approximate):
             return False
         bare = (type(p) is Norm or (type(p) is Projection and p.lora is None and not p.transposed) for p in parts)
