@@ -80,7 +80,7 @@ class Config(_TransformersNames):
                 raise ValueError(f"{name} is {value!r}; it must be an integer of at least 1")
         if self.n_embd % self.n_head:
             raise ValueError(f"n_embd is {self.n_embd}; it must be a multiple of n_head, {self.n_head}")
-        if self.afn not in ACTIVATIONS:
+        if not isinstance(self.afn, str) or self.afn not in ACTIVATIONS:
             raise ValueError(f"afn is {self.afn!r}; it must be one of {', '.join(ACTIVATIONS)}")
         for name in ("resid_pdrop", "embd_pdrop", "attn_pdrop", "layer_norm_epsilon", "initializer_range"):
             value = getattr(self, name)

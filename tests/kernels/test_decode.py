@@ -293,12 +293,18 @@ def test_only_so_many_caches_are_kept(model, monkeypatch):
     assert decoder.cache.capacity == 16
 
 
+def test_a_cpus_logits_may_be_changed_in_place():
+    decoder = cpu.CpuDecoder(read_model(tiny_gpt(), torch.device("cpu")), rows=1, capacity=4, steps=1)
+    ids = torch.ones(1, 2, dtype=torch.long)
+    assert not any(logits.zero_().any() for logits in (decoder.prefill(ids), decoder.step(ids[:, 0])))
+
+
 def test_what_the_kernels_would_misread_is_refused(model):
     params, decoder = read_model(model, model.lm_head.weight.device), decoder_for(model, 2, torch.float32)
     (block,), weights = params.blocks, DecodeWeights(params, FP32)
     with pytest.raises(ValueError, match=r"has shape \[1\]; it must be \[32\]"):
         weights.load(params._replace(blocks=[block._replace(ln_1=block.ln_1._replace(bias=normal(1)))]))
-    assert params.is_decodable()
+    assert params.is_decodable() and params._replace(config=params.config._replace(recompute_gelu=True)).is_decodable()
     for change in ({"lora": LoRA(*normal(2, 1, 1))}, {"bias": None}, {"transposed": True}):
         assert not params._replace(blocks=[block._replace(attn_proj=block.attn_proj._replace(**change))]).is_decodable()
     for change in ({"causal": False}, {"activation": "relu"}):

@@ -36,6 +36,7 @@ def test_the_default_is_the_papers_model():
         ({"n_layer": 0}, "n_layer is 0.* at least 1"),
         ({"n_head": 7}, "n_embd is 768.* n_head, 7"),
         ({"afn": "tanh"}, "afn is 'tanh'.* gelu, gelu_exact"),
+        ({"afn": ["gelu"]}, "afn is .'gelu'.* gelu, gelu_exact"),
         ({"attn_pdrop": 1.5}, "attn_pdrop is 1.5.* 0 to 1"),
         ({"layer_norm_epsilon": None}, "layer_norm_epsilon is None.* a number"),
     ],

@@ -38,10 +38,10 @@ class CpuDecoder(Decoder):
 
     def prefill(self, ids: Tensor, real: Tensor | None = None) -> Tensor:
         self.cache.clear()
-        return self._run(ids, real, self._arrange_blocks(rows=ids.numel(), steps=1))
+        return self._run(ids, real, self._arrange_blocks(rows=ids.numel(), steps=1)).clone()
 
     def step(self, ids: Tensor) -> Tensor:
-        return self._run(ids[:, None], None, self._blocks)
+        return self._run(ids[:, None], None, self._blocks).clone()
 
     def _arrange_blocks(self, *, rows: int, steps: int) -> list[list[Any]]:
         arrange = partial(_arrange, rows=rows, steps=steps)
@@ -50,6 +50,7 @@ class CpuDecoder(Decoder):
     @torch.inference_mode()  # after each matmul has flushed the caches, autograd's bookkeeping is 4% of a step
     @torch.autocast("cpu", enabled=False)
     def _run(self, ids: Tensor, real: Tensor | None, blocks: list[list[Any]]) -> Tensor:
+        """Gives an inference tensor. Its clone is an ordinary one, which the caller may change."""
         (rows, length), config = ids.shape, self.params.config
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
