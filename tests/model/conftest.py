@@ -14,9 +14,13 @@ def _offline(monkeypatch):
 
 @pytest.fixture
 def notices(monkeypatch, caplog):
-    """A function that gives the notices so far. Those that earlier tests gave are forgotten."""
+    """A function that gives the notices so far. Those that earlier tests gave are forgotten.
+
+    It leaves out the one that every model gives on a T4.
+    """
     monkeypatch.setattr("gpt1_kernels.runtime.backend._noticed", set())
-    return lambda: [record.message for record in caplog.records if record.name == "gpt1"]
+    on_a_t4 = "only from compute capability 8.0"
+    return lambda: [each.message for each in caplog.records if each.name == "gpt1" and on_a_t4 not in each.message]
 
 
 @pytest.fixture

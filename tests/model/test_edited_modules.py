@@ -146,7 +146,6 @@ EDITS = {
 }
 
 
-@attention_kernels
 @pytest.mark.parametrize("notice", EDITS)
 def test_a_fusion_that_is_off_says_why_once(notice, notices, kernels, device):
     model, ids = tiny_gpt(n_layer=1, n_head=1).to(device), tokens(1, 2, device=device)

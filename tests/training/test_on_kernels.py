@@ -28,7 +28,8 @@ def test_pretraining_runs_every_default_kernel_and_the_loss_falls(tmp_path, text
     idle = {name for name in KERNELS.keys() - launched if not name.startswith("decode")}
     if "triton+sdpa" in out:  # a T4
         idle = {name for name in idle if not name.startswith(("attention", "draw_words"))}
-    assert idle == {"matmul_gelu_kernel", "matmul_slope_kernel"}  # GELU's epilogue is tried only on large tensors
+    # GELU's epilogue is tried only on large tensors, and pretraining has no padding to leave out.
+    assert idle == {"matmul_gelu_kernel", "matmul_slope_kernel", "find_places_kernel"}
     lines = metrics(tmp_path)
     assert lines[-1]["held_out_loss"] < lines[0]["loss"] - 0.3
 
