@@ -16,7 +16,7 @@ from gpt1.training.hardware import autocast
 pytestmark = pytest.mark.benchmark(timer=clock)
 
 STEPS = 8  # in one timed call, each on another batch
-TURNS = {"training": 5, "inference": 7}
+TURNS = {"training": 5, "inference": 21}
 CONTENDERS = {
     "fused": "gpt1.fuse(transformers)",
     "eager": "transformers on SDPA, eager",

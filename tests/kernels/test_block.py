@@ -74,6 +74,15 @@ def test_hidden_states_are_the_blocks_inputs_and_take_gradients(pre_norm, backen
     assert_ok(compare(fused, plain, stack.inputs(1, 5), torch.bfloat16, autocast=True))
 
 
+@pytest.mark.parametrize("approximate", ["tanh", "none"])
+def test_inference_gives_the_bits_of_a_pass_with_gradients(approximate, backend):
+    stack = Stack(2, approximate=approximate)
+    inputs = as_leaves(stack.inputs(1, 5))
+    with torch.inference_mode():
+        inferred = stack(gpt1_kernels, inputs)
+    assert torch.equal(inferred, stack(gpt1_kernels, inputs))
+
+
 def test_attend_stands_in_for_attention_once_a_layer(backend):
     stack, layers = Stack(2), []
     inputs = as_leaves(stack.inputs(2, 5))
