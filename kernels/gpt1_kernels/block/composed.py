@@ -10,16 +10,15 @@ from torch.utils.checkpoint import checkpoint
 
 from gpt1_kernels.block.packing import Packing
 from gpt1_kernels.block.params import Attend, BlockConfig, BlockParams, Norm, Projection, shift_norms
-from gpt1_kernels.common.cpu_dropout import is_eager_cpu
 from gpt1_kernels.common.dropout import dropout
-from gpt1_kernels.runtime.backend import all_use_triton, compute_dtype
+from gpt1_kernels.runtime.backend import compute_dtype
 
 OTHER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "silu": F.silu}
 
 
 class Ops(NamedTuple):
     attention: Callable[..., Tensor]
-    bias_gelu: Callable[..., Tensor]
+    gelu: Callable[..., Tensor]  # it may overwrite its input, which nothing else reads
     residual_layer_norm: Callable[..., Any]
 
 
@@ -74,12 +73,10 @@ def run(
 
     def mlp(x: Tensor, block: BlockParams, layer: int) -> Tensor:
         x = project(x, block.fc, layer, "fc")
-        if config.activation != "gelu":
+        if config.activation == "gelu":
+            x = ops.gelu(x, approximate=config.approximate)
+        else:
             x = OTHER_ACTIVATIONS[config.activation](x)
-        elif torch.is_grad_enabled() or not is_eager_cpu(x) or all_use_triton(("bias_gelu",), x.device):
-            x = ops.bias_gelu(x, approximate=config.approximate)
-        else:  # a CPU pays for every page of new memory, and this is the widest tensor
-            x = torch.ops.aten.gelu_(x, approximate=config.approximate)
         return project(x, block.mlp_proj, layer, "mlp_proj")
 
     def add_norm(branch: Tensor, residual: Tensor, norm: Norm, p: float, **mask: Tensor) -> tuple[Tensor, Tensor]:

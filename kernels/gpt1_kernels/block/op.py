@@ -3,18 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpt1_kernels.block import composed, packing
 from gpt1_kernels.block.checks import check_call
 from gpt1_kernels.block.params import Attend, BlockConfig, BlockParams, Norm
+from gpt1_kernels.common import cpu_dropout
 from gpt1_kernels.ops.attention.op import attention, unsupported_head_dim
 from gpt1_kernels.ops.gelu.op import bias_gelu
 from gpt1_kernels.ops.layer_norm.op import residual_layer_norm
 from gpt1_kernels.runtime import backend
 
 _PARTS = ("attention", "bias_gelu", "layer_norm")
-_OPS = composed.Ops(attention, bias_gelu, residual_layer_norm)
+
+
+def _gelu(x: Tensor, *, approximate: str) -> Tensor:
+    """In place when a CPU infers: it pays for every page of new memory, and this is a block's widest tensor."""
+    if torch.is_grad_enabled() or not cpu_dropout.is_eager_cpu(x) or backend.all_use_triton(("bias_gelu",), x.device):
+        return bias_gelu(x, approximate=approximate)
+    return torch.ops.aten.gelu_(x, approximate=approximate)
+
+
+_OPS = composed.Ops(attention, _gelu, residual_layer_norm)
 
 
 def can_fuse_blocks(x: Tensor, heads: int) -> bool:
