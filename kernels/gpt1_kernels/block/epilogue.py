@@ -14,7 +14,7 @@ from gpt1_kernels.block import mlp
 from gpt1_kernels.block.linear import Linear
 from gpt1_kernels.ops.gelu import epilogue, kernel
 from gpt1_kernels.runtime import devices, tuning
-from gpt1_kernels.runtime.backend import interpreting, notice
+from gpt1_kernels.runtime.backend import interpreting, is_capturing, notice
 from gpt1_kernels.runtime.private import in_dispatch_mode, is_fake
 
 EPILOGUE_FROM = 1 << 24  # elements; fewer would not keep the persistent programs busy
@@ -37,7 +37,7 @@ def epilogue_wins(layer: mlp.MLP, x: Tensor) -> bool:
     source = f"{triton.__version__}-{epilogue.matmul_gelu_kernel.source[:8]}-{epilogue.matmul_slope_kernel.source[:8]}"
     variant = f"{hardware.name} gelu_epilogue {source} WIDTH={width} INNER={inner}"
     # A dispatch mode, such as selective checkpointing, would take the trial's matmuls for the model's.
-    can_time = not (interpreting() or tuning.is_capturing(x) or in_dispatch_mode())
+    can_time = not (interpreting() or is_capturing(x) or in_dispatch_mode())
     with torch.cuda.device_of(x):
         prepare = functools.partial(_trial, x, inner) if can_time else None
         return bool(tuning.choose(variant, source, _WAYS, prepare)["EPILOGUE"])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpt1_kernels.ops.attention.spans import SPAN_ALIGNMENT, make_spans, number_documents
+from gpt1_kernels.runtime.backend import is_capturing
 from gpt1_kernels.runtime.checks import check_values
 from gpt1_kernels.runtime.private import in_func_transform, is_fake
 
@@ -30,7 +31,7 @@ def static_shapes() -> Iterator[None]:
 
 def can_read_back(tensor: Tensor) -> bool:
     """Whether a shape may follow from this tensor's values: not while tracing, capturing or under `static_shapes`."""
-    return not (_is_traced(tensor) or _static or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return not (_is_traced(tensor) or _static or is_capturing(tensor))
 
 
 @dataclass

@@ -102,6 +102,11 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
+def is_capturing(x: Tensor) -> bool:
+    """Whether work on this tensor is being recorded into a CUDA graph."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def is_out_of_memory(error: RuntimeError) -> bool:
     """Whether memory ran out, by the error's words: cuBLAS, Triton and `torch.compile` each raise their own type."""
     return any(words in str(error) for words in _NO_MEMORY)

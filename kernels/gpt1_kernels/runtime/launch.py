@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpt1_kernels.runtime import devices, tuning
-from gpt1_kernels.runtime.backend import interpreting
+from gpt1_kernels.runtime.backend import interpreting, is_capturing
 from gpt1_kernels.runtime.choices import Config, plans, remember_plan
 from gpt1_kernels.runtime.planning import this_thread
 from gpt1_kernels.runtime.private import direct_launcher, is_fake
@@ -137,7 +137,7 @@ class Kernel:
             launch(inputs | scratch, config)
             return [x.sum(0) if name.endswith("partial") else x for name, x in scratch.items()]
 
-        return tuning.choose(variant, self.source, candidates, None if tuning.is_capturing(first) else prepare, outputs)
+        return tuning.choose(variant, self.source, candidates, None if is_capturing(first) else prepare, outputs)
 
 
 def kernel(**settings: Any) -> Callable[[Any], Kernel]:

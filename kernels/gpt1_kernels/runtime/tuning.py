@@ -59,10 +59,6 @@ def default(variant: str, source: str, candidates: Sequence[Config]) -> Config:
     return _read(_cache(variant, source, candidates), _DEFAULT, candidates) or candidates[0]
 
 
-def is_capturing(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _cache(variant: str, source: str, candidates: Sequence[Config]) -> CacheManager:
     identity = json.dumps([triton.__version__, variant, source, candidates])
     return get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gpt1_kernels.runtime.backend import is_capturing
+
 # Not cuDNN's, which builds a plan for each new shape, and so for each prompt.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _choosing_backend = threading.Lock()  # the choice is the whole process's, so two threads must not restore each other's
@@ -38,11 +40,11 @@ class Cache:
 
     def advance(self, count: int, real: Tensor | None = None) -> Tensor:
         """Make room for `count` tokens a row, and give their positions. `real`, [rows, count], is False at padding."""
-        is_capturing = self.lengths.is_cuda and torch.cuda.is_current_stream_capturing()
-        start = 0 if is_capturing else self._used  # a full cache may be cleared before the graph is replayed
+        capturing = is_capturing(self.lengths)
+        start = 0 if capturing else self._used  # a full cache may be cleared before the graph is replayed
         if (end := start + count) > self.capacity:
             raise ValueError(f"the input makes {end} tokens; the cache has room for {self.capacity}")
-        if is_capturing:
+        if capturing:
             self._is_captured = True
         else:
             self._used = end
