@@ -7,7 +7,6 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +89,8 @@ def finetune(
     # This also stops the run now, not after an epoch, if a choice does not fit.
     seen = {name: predictor.was_trained_on(examples) for name, examples in (splits.dev | splits.test).items()}
     # Rows that were trained on would favour the epoch that recalls the most. Runs split by row began with them in.
-    unseen = {name: _not_among(predictor.trained, predictor, examples) for name, examples in splits.dev.items()}
-    picking = {name: unseen[name] or splits.dev[name] for name in unseen} if split_by == "text" else splits.dev
+    unseen = {name: _without(examples, seen[name] or ()) or examples for name, examples in splits.dev.items()}
+    picking = unseen if split_by == "text" else splits.dev
 
     with open_run(os.fspath(out), device) as run:
         _claim(run)
@@ -142,13 +141,13 @@ def _defaults_of(stored: dict[str, Any], pretrained: bool) -> dict[str, Any]:
     return defaults
 
 
-def _not_among(trained: frozenset[bytes], predictor: Predictor, examples: list[Example]) -> list[Example]:
-    return list(compress(examples, (one.fingerprint not in trained for one in predictor.encode(examples))))
+def _without(examples: list[Example], seen: Iterable[bool]) -> list[Example]:
+    return [example for example, is_seen in zip(examples, seen, strict=True) if not is_seen]
 
 
 def _truly_held_out(trained: frozenset[bytes], predictor: Predictor, held_out: list[Example]) -> list[Example]:
     """Texts that differ can still be the same tokens: once they are cut to fit, or where characters are unknown."""
-    if not (kept := _not_among(trained, predictor, held_out)):
+    if not (kept := _without(held_out, (one.fingerprint in trained for one in predictor.encode(held_out)))):
         raise ValueError(
             f"every held-out example has the same tokens as a training one: the texts differ only after the first "
             f"{predictor.context} tokens, or in characters that the vocabulary lacks"
