@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+import torch
 
 from gpt1.model import fusion
 
@@ -16,11 +17,16 @@ def _offline(monkeypatch):
 def notices(monkeypatch, caplog):
     """A function that gives the notices so far. Those that earlier tests gave are forgotten.
 
-    It leaves out the one that every model gives on a T4.
+    On a T4, it leaves out the one that every model gives there.
     """
     monkeypatch.setattr("gpt1_kernels.runtime.backend._noticed", set())
-    on_a_t4 = "only from compute capability 8.0"
-    return lambda: [each.message for each in caplog.records if each.name == "gpt1" and on_a_t4 not in each.message]
+    on_a_t4 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+
+    def so_far():
+        messages = [record.message for record in caplog.records if record.name == "gpt1"]
+        return [each for each in messages if not (on_a_t4 and "only from compute capability 8.0" in each)]
+
+    return so_far
 
 
 @pytest.fixture
