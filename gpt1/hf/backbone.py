@@ -24,7 +24,7 @@ CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "
 _TOKENS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
 _KNOWN = {
     *_TOKENS,
-    *("output_hidden_states", "output_attentions", "return_dict"),
+    *("output_hidden_states", "output_attentions", "return_dict", "max_tokens"),
     # What `generate` hands to every model, and the loss's settings, which heads hand on to their backbones.
     *("use_cache", "cache", "past_key_values", "cache_position", "next_sequence_length", "is_first_iteration"),
     *("num_items_in_batch", "shift_labels", "max_labels", "ignore_index"),

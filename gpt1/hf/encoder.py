@@ -11,7 +11,7 @@ from gpt1.hf.backbone import Backbone
 from gpt1.hf.heads import FusedLoss
 from gpt1.hf.subclass import PACKING
 from gpt1.model.fusion import Obstacle, Stack, block_config, dropout_p
-from gpt1.model.inputs import IGNORE, Inputs, check_labels, check_length, rows_to_compute
+from gpt1.model.inputs import IGNORE, Inputs, check_labels, check_length, rows_to_compute, with_room_for_head
 from gpt1.model.layers import language_model_loss
 from gpt1.model.plain import is_hooked, obstacle, tell
 from gpt1_kernels import BlockConfig, embedding, residual_layer_norm
@@ -44,7 +44,7 @@ class Encoder(Backbone):
             wanted = options.get("query_mask")
             options["query_mask"] = first.expand_as(mask) if wanted is None else first | wanted.reshape_as(mask)
             if options.get("max_tokens") is not None:
-                options["max_tokens"] += len(mask)
+                options["max_tokens"] = with_room_for_head(options["max_tokens"], mask.shape)
         return super().on_fused_ops(stack, inputs, arguments, **options)
 
     def default_positions(self, ids: Tensor) -> Tensor:
@@ -92,7 +92,8 @@ class MaskedLM(FusedLoss):
             return self.run_stock(arguments, {})
         shape = self.shape_of(arguments)
         labels = check_labels("labels", labels.view(shape) if labels.shape == (shape.numel(),) else labels, shape)
-        options, count = rows_to_compute(arguments.get("attention_mask"), labels)
+        is_bounded = arguments.get("max_tokens") is not None
+        options, count = rows_to_compute(arguments.get("attention_mask"), labels, may_sync=not is_bounded)
         if wants_logits:
             return self.run_stock(arguments, options)
         try:
@@ -104,7 +105,7 @@ class MaskedLM(FusedLoss):
             return self.run_stock(arguments, options)
 
         is_packed = any(arguments.get(name) is not None for name in ("position_ids", "document_ids", *PACKING))
-        if count is None and can_read_back(labels) and (labels.is_cpu or not is_packed):  # a packed step has no sync
+        if count is None and can_read_back(labels) and (labels.is_cpu or not (is_packed or is_bounded)):  # no sync then
             count = int((labels != IGNORE).sum())
         output, hidden = self.run_to_hidden(arguments, options, **parts)
         hidden, labels = hidden.flatten(0, -2), labels.flatten().to(hidden.device)

@@ -12,6 +12,7 @@ from gpt1.model.inputs import (
     input_shape,
     next_token_targets,
     rows_to_compute,
+    with_room_for_head,
     without_first_labels,
 )
 from gpt1.model.layers import language_model_loss
@@ -28,6 +29,8 @@ class Head(Fused):
 
     def run_stock(self: Any, arguments: dict[str, Any], options: dict[str, Any], **parts: Any) -> Any:
         """transformers' `forward`. The backbone gets the options too, which not every head would hand on."""
+        if (max_tokens := arguments.pop("max_tokens", None)) is not None:
+            options = options | {"max_tokens": with_room_for_head(max_tokens, self.shape_of(arguments))}
         parts[self.base_model_prefix] = partial(self.base_model, **options)
         return self.stock_forward(View(self, **parts), **arguments)
 
@@ -107,7 +110,7 @@ class NextTokenHead(FusedLoss):
         else:
             shape = self.shape_of(arguments)
             targets: Any = next_token_targets(labels, shape, shift_labels=shifted, document_ids=documents, count=count)
-            rows, counted_labels = rows_to_compute(mask, targets)
+            rows, counted_labels = rows_to_compute(mask, targets, may_sync=arguments.get("max_tokens") is None)
             options |= rows
         if wants_logits:  # transformers' loss knows no documents, and reads `shift_labels` only beside `labels`
             ignore = arguments.get("ignore_index", IGNORE)

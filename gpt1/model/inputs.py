@@ -1,5 +1,6 @@
 """The checks at the model's door, and the positions and targets that follow from its inputs."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -180,7 +181,9 @@ def next_token_targets(
     return F.pad(labels, (0, 1), value=IGNORE)[..., 1:]
 
 
-def rows_to_compute(attention_mask: Tensor | None, targets: Tensor | None) -> tuple[dict[str, Any], int | None]:
+def rows_to_compute(
+    attention_mask: Tensor | None, targets: Tensor | None, *, may_sync: bool
+) -> tuple[dict[str, Any], int | None]:
     """For a padded batch with a loss: the backbone's `query_mask` and `max_tokens`, and the loss's `max_labels`.
 
     A padded position that has a label is computed too. The two counts take one host sync between them.
@@ -188,11 +191,16 @@ def rows_to_compute(attention_mask: Tensor | None, targets: Tensor | None) -> tu
     if targets is None or not isinstance(attention_mask, Tensor):
         return {}, None
     labelled = (targets != IGNORE).to(attention_mask.device)
-    if attention_mask.numel() != targets.numel() or not can_read_back(labelled):
+    if attention_mask.numel() != targets.numel() or not (may_sync and can_read_back(labelled)):
         return {"query_mask": labelled}, None
     wanted = torch.logical_or(labelled, attention_mask.reshape(targets.shape))
     max_tokens, max_labels = torch.stack([wanted.sum(), labelled.sum()]).tolist()
     return {"query_mask": labelled, "max_tokens": max_tokens}, max_labels
+
+
+def with_room_for_head(max_tokens: int, shape: torch.Size) -> int:
+    """A user bounds the real tokens. A head may also read one padded position a row, as before a left-padded text."""
+    return max_tokens + math.prod(shape[:-1])
 
 
 def wanted_outputs(inputs: Inputs, query_mask: Tensor | None) -> Tensor | None:

@@ -22,6 +22,7 @@ from gpt1.model.inputs import (
     read_inputs,
     rows_to_compute,
     wanted_outputs,
+    with_room_for_head,
 )
 from gpt1.model.layers import Cache, Context
 from gpt1.model.outputs import BackboneOutput, Output
@@ -231,6 +232,7 @@ class LanguageModel(TiedModule):
         num_items_in_batch: Tensor | int | None = None,
         shift_labels: Tensor | None = None,
         max_labels: int | None = None,
+        max_tokens: int | None = None,
         cache: Cache | None = None,
     ) -> Output:
         """The loss and the logits of `input_ids`, [..., T], or of `inputs_embeds`, [..., T, D].
@@ -249,13 +251,18 @@ class LanguageModel(TiedModule):
             shift_labels: In place of `labels`, if a loader has shifted them: each is what its own position predicts.
             max_labels: An upper bound on the labels that are not -100. The loss then skips unlabelled positions,
                 which saves time when prompts are masked. A batch with more is an error.
+            max_tokens: An upper bound on the tokens that are real or have a label. Padding is then left out with no
+                host sync, so also when compiled or in a CUDA graph. A batch with more is an error.
             cache: A `gpt1.generate.KVCache` to continue.
         """
         if cache is None:
             document_ids = find_documents(document_ids, position_ids, attention_mask)
         shape, count = input_shape(input_ids, inputs_embeds, self.config.n_embd), num_items_in_batch
         targets = next_token_targets(labels, shape, shift_labels=shift_labels, document_ids=document_ids, count=count)
-        options, counted_labels = rows_to_compute(attention_mask if self.fused else None, targets)
+        mask = attention_mask if self.fused else None
+        options, counted_labels = rows_to_compute(mask, targets, may_sync=max_tokens is None)
+        if max_tokens is not None:
+            options["max_tokens"] = with_room_for_head(max_tokens, shape)
         if is_plain(self.transformer, self.lm_head):
             options["for_matmul"] = True
         hidden, states, attentions = self.transformer(

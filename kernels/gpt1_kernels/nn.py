@@ -72,6 +72,7 @@ class TransformerEncoder(nn.Module):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
         document_ids: Tensor | None = None,
+        max_tokens: int | None = None,
     ) -> Tensor:
         """Run the blocks on `src`, which is [T, B, D], or [B, T, D] with `batch_first`.
 
@@ -79,6 +80,8 @@ class TransformerEncoder(nn.Module):
             src_key_padding_mask: [B, T], True at padding. Those positions are not computed, and come out as zeros.
             is_causal: Whether a token sees only itself and those before it. It needs no mask.
             document_ids: [B, T]. A run of equal ids attends only within itself.
+            max_tokens: An upper bound on the positions that are not padding. The padding is then left out with no
+                host sync, so also when compiled or in a CUDA graph. A batch with more is an error.
         """
         if src_key_padding_mask is not None and src_key_padding_mask.dtype != torch.bool:
             raise TypeError(f"src_key_padding_mask has dtype {src_key_padding_mask.dtype}; it must be torch.bool")
@@ -96,6 +99,7 @@ class TransformerEncoder(nn.Module):
             key_mask=is_real,
             query_mask=is_real,
             document_ids=document_ids,
+            max_tokens=max_tokens,
             recompute=self.recompute,
         )
         return out if self.batch_first else out.transpose(0, 1)

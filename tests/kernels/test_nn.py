@@ -65,6 +65,14 @@ def test_the_encoder_has_dropout_only_in_training_and_compiles(backend):
     torch.compiler.reset()
 
 
+def test_the_encoder_takes_a_bound_on_its_tokens(monkeypatch):
+    (_, encoder), x = pair(batch_first=True), normal(4, 30, 16)
+    padding = torch.arange(30, device=DEVICE).expand(4, -1) >= 5
+    expected = encoder(x, src_key_padding_mask=padding)
+    monkeypatch.delattr("gpt1_kernels.block.packing.count_kept")
+    close(encoder(x, src_key_padding_mask=padding, max_tokens=20), expected)
+
+
 def test_the_encoder_refuses_what_it_would_pass_over():
     encoder, x = TransformerEncoder(16, 2, num_layers=1), torch.zeros(3, 1, 16)
     with pytest.raises(TypeError, match=r"it must be torch\.bool"):

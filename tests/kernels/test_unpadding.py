@@ -103,6 +103,26 @@ def test_under_static_shapes_nothing_is_read_back_and_the_result_is_the_same(bac
     assert can_read_back(KEYS) and computed[0] < computed[1] == KEYS.numel()
 
 
+def test_a_compiled_stack_leaves_the_padding_out_for_any_bound(backend):
+    stack, sizes = Stack(1, apart=True, causal=False), []
+    mask = torch.arange(80, device=DEVICE) < torch.tensor([[30], [7], [20]], device=DEVICE)
+    inputs = as_leaves(stack.inputs(*mask.shape))
+    blocks = stack.blocks(inputs)
+
+    def run(ops, **options):
+        return ops.transformer_blocks(inputs["x"], blocks, stack.config, key_mask=mask, query_mask=mask, **options)
+
+    def note_sizes(graph, _):
+        sizes.append([node.kwargs["size"] for node in graph.graph.nodes if node.target is torch.nonzero_static])
+        return graph
+
+    compiled = torch.compile(run, fullgraph=True, backend=note_sizes)
+    for bound in (57, 100, 150):
+        close(gradients(compiled(gpt1_kernels, max_tokens=bound), inputs), gradients(run(reference), inputs))
+    torch.compiler.reset()
+    assert sizes[0] in ([57], [64]) and [len(each) for each in sizes] == [1, 1]  # the second graph takes any bound
+
+
 @pytest.mark.parametrize("value", [False, True])
 def test_a_batch_of_padding_alone_and_one_with_none(value, backend, computed):
     stack, mask = Stack(1, causal=False), torch.full_like(KEYS, value)
@@ -113,7 +133,7 @@ def test_a_batch_of_padding_alone_and_one_with_none(value, backend, computed):
 
 
 def test_a_broken_promise_is_an_error():
-    with pytest.raises(ValueError, match="holds 29; max_tokens promised 20 positions at most"):
+    with pytest.raises(ValueError, match="holds 29; max_tokens is too low"):
         packing.packed(KEYS.cpu(), None, KEYS.cpu(), max_tokens=20, few_sizes=True)
 
 
@@ -133,7 +153,7 @@ def test_a_trace_does_not_keep_its_own_batchs_count(monkeypatch):
 
 
 def test_counts_round_up_to_few_sizes_and_waste_little():
-    sizes = {count: packing._round_up(count) for count in range(16_385)}
+    sizes = {count: packing._one_of_few(count) for count in range(16_385)}
     assert all(count <= size <= max(count + 64, 1.125 * count) for count, size in sizes.items())
     assert len(set(sizes.values())) <= 48
 

@@ -306,11 +306,14 @@ def test_sentence_transformers(kind, folder_of, stacks, notices):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("graphed", [False, True], ids=["plain", "graphed"])
-def test_a_loaded_bert_trains_on_the_kernels(graphed, folder_of, kernels, stacks, notices):
+@pytest.mark.parametrize(
+    ("graphed", "options"), [(False, {}), (True, {}), (True, {"max_tokens": 100})], ids=["plain", "graphed", "bounded"]
+)
+def test_a_loaded_bert_trains_on_the_kernels(graphed, options, folder_of, kernels, stacks, notices):
     """Its loss falls as stock's does under the same autocast, on batches whose padding differs."""
     folder, dtype = folder_of("BertForSequenceClassification", layers=1), gpt1_kernels.autocast_dtype("cuda")
     batches = [batch_for("BertForSequenceClassification", "cuda", repeats=6) for _ in range(2)]
+    batches[0]["attention_mask"][:, 6:] = 0
     batches[1]["attention_mask"][:, 3:] = 0
     curves = []
     for fused in (True, False):
@@ -318,10 +321,10 @@ def test_a_loaded_bert_trains_on_the_kernels(graphed, folder_of, kernels, stacks
         model = (gpt1.fuse(model) if fused else model).cuda().train()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
 
-        def step(*values, model=model, optimizer=optimizer):
+        def step(*values, model=model, optimizer=optimizer, options=options if fused else {}):
             optimizer.zero_grad()
             with torch.autocast("cuda", dtype):
-                loss = model(**dict(zip(batches[0], values, strict=True))).loss
+                loss = model(**dict(zip(batches[0], values, strict=True)), **options).loss
             loss.backward()
             optimizer.step()
             return loss.detach()

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import gpt1
+from gpt1_kernels.support import static_shapes
 from tests.model.encoders import batch_for, tiny_encoder
 from tests.model.support import (
     assert_agrees,
@@ -16,6 +17,7 @@ from tests.model.support import (
     gradients,
     loss_and_gradients,
     padded_batch,
+    tiny_gpt,
     tiny_gpt2,
     tiny_stock,
     tokens,
@@ -59,6 +61,52 @@ def test_only_real_tokens_and_first_positions_meet_an_encoders_matmuls():
     with RowsOfMatmuls(48) as seen:
         model(**batch)
     assert seen.rows == [batch["attention_mask"].sum() + 1] * 2
+
+
+BOUNDED = [
+    *("GPT", "OpenAIGPTLMHeadModel", "OpenAIGPTForSequenceClassification", "GPT2LMHeadModel", "GPT2DoubleHeadsModel"),
+    *("BertForSequenceClassification", "BertForMultipleChoice", "RobertaForMaskedLM"),
+    *("DistilBertForSequenceClassification", "DistilBertForTokenClassification"),
+]
+
+
+def fused_model(name):
+    if name == "GPT":
+        return tiny_gpt()
+    return gpt1.fuse((tiny_stock if "OpenAI" in name else tiny_gpt2 if "GPT2" in name else tiny_encoder)(name))
+
+
+def mostly_padding(name):
+    """Rows of 1 to 4 tokens in 20, padded on the left, so that a head reads a padded position in each."""
+    mask = torch.arange(20) >= 20 - torch.tensor([1, 2, 3, 4] * 4)[:, None]
+    ids = tokens(*mask.shape).clamp(min=2)
+    batch = {"input_ids": ids, "attention_mask": mask.long()}
+    if "Choice" in name:
+        return {key: value.view(8, 2, 20) for key, value in batch.items()} | {"labels": ids[:8, 0] % 2}
+    if "Sequence" in name:
+        return batch | {"labels": ids[:, 0] % 2}
+    return batch | {"labels": (ids % 2 if "Token" in name else ids).masked_fill(~mask, -100)}
+
+
+@pytest.mark.filterwarnings("error:neither transformers")
+@pytest.mark.parametrize("name", BOUNDED)
+def test_max_tokens_leaves_the_padding_out_where_nothing_may_be_read_back(name, notices):
+    model, batch = fused_model(name), mostly_padding(name)
+    real, inner = int(batch["attention_mask"].sum()), 128 if "GPT" in name else 48
+    expected = loss_and_gradients(batch)(model)
+    with static_shapes(), RowsOfMatmuls(inner) as seen:
+        assert_close(loss_and_gradients(batch | {"max_tokens": real})(model), expected)
+    assert len(seen.rows) == 2 and max(seen.rows) <= real + 2 * 16
+    assert not [each for each in notices() if "own code" in each]
+
+
+@pytest.mark.parametrize("name", ["GPT", "BertForSequenceClassification", "RobertaForMaskedLM"])
+def test_a_bad_max_tokens_is_named(name):
+    model, batch = fused_model(name), mostly_padding(name)
+    with pytest.raises(ValueError, match="holds 56; max_tokens is too low"):
+        model(**batch, max_tokens=10)
+    with pytest.raises(TypeError, match=r"max_tokens is a Tensor; .* Python int"):
+        model(**batch, max_tokens=batch["attention_mask"].sum())
 
 
 @pytest.mark.parametrize("training", [True, False])

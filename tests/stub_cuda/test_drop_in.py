@@ -59,16 +59,18 @@ def test_the_larger_gpt2s_blocks_are_fused_too(width, heads):
 
 
 @pytest.mark.parametrize("name", ["BertForSequenceClassification", "BertForMaskedLM", "GPT2LMHeadModel"])
-def test_padding_takes_one_host_sync_and_a_packed_batch_or_a_graph_none(name):
+def test_padding_takes_one_host_sync_and_a_bound_a_packed_batch_or_a_graph_none(name):
     kind = getattr(optional("transformers"), name)
     model, ids = gpt1.fuse(on_gpu(kind, kind.config_class(num_hidden_layers=2))), token_ids()
     batch = {"input_ids": ids, "labels": ids[:, 0] if "Sequence" in name else ids}
     padded, packed = (passes(model, [batch | {mark: ids}]) for mark in ("attention_mask", "position_ids"))
-    assert counts_of(padded).syncs <= 1 and counts_of(packed).syncs == 0
-    graphed = gpt1.GraphedStep(padded, warmup=1)
-    for _ in range(3):
-        graphed()
-    assert graphed.captured and counts_of(graphed).syncs == 0
+    bounded = passes(model, [batch | {"attention_mask": ids, "max_tokens": ids.numel() // 2}])
+    assert counts_of(padded).syncs <= 1 and counts_of(packed).syncs == counts_of(bounded).syncs == 0
+    for step in (padded, bounded):
+        graphed = gpt1.GraphedStep(step, warmup=1)
+        for _ in range(3):
+            graphed()
+        assert graphed.captured and counts_of(graphed).syncs == 0
 
 
 def test_bert_takes_under_half_of_stocks_launches_and_memory():

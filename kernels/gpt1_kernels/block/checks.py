@@ -14,6 +14,7 @@ def check_call(
     key_mask: Tensor | None,
     document_ids: Tensor | None,
     query_mask: Tensor | None,
+    max_tokens: int | None,
     compute_copy: Tensor | None,
 ) -> None:
     if x.ndim != 3:
@@ -28,6 +29,8 @@ def check_call(
     check_choice("activation", config.activation, ("gelu", *OTHER_ACTIVATIONS))
     check_masks(x, key_mask, document_ids)
     check_shape("query_mask", query_mask, x.shape[:2])
+    if max_tokens is not None and not isinstance(max_tokens, int):
+        raise TypeError(f"max_tokens is a {type(max_tokens).__name__}; it sets a shape, so it must be a Python int")
     check_shape("compute_copy", compute_copy, x.shape)
     check_device(x.device, query_mask=query_mask, compute_copy=compute_copy)
 

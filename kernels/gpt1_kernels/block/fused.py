@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from gpt1_kernels.block.assembly import Layer, Options
-from gpt1_kernels.block.gather import Gathered
 from gpt1_kernels.block.node import run_block
 from gpt1_kernels.block.packing import Packing
 from gpt1_kernels.block.params import BlockConfig, BlockParams, FlatParams, Norm, Projection, shift_norms
@@ -33,7 +32,7 @@ def run(
     """Two tensors pass from block to block: the next matmul's input, in the compute dtype, and the residual's rows."""
     refuse_func_transforms()
     dtype, matmul_dtype = x.dtype, compute_dtype(x)
-    if isinstance(packing, Gathered):
+    if packing.rows is not None:
         needs_copy = final_norm is None and dtype != matmul_dtype
         x, compute_copy = packing.pack_with_copy(x, matmul_dtype if needs_copy else None)
     shape = x.shape

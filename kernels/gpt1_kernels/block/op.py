@@ -77,9 +77,9 @@ def transformer_blocks(
         document_ids: [B, T]. A run of equal ids attends only within itself.
         query_mask: [B, T], True at the outputs that are wanted. Positions in neither it nor `key_mask` come out as
             zeros, and are not computed. That takes one host sync; so under `torch.compile`, in a CUDA graph and
-            under `support.static_shapes` they are computed after all, and then zeroed.
+            under `support.static_shapes` they are computed after all, and then zeroed, unless `max_tokens` is given.
         max_tokens: A promise that at most so many positions are in either mask. They are then picked out with no
-            host sync, in a CUDA graph too. A batch with more is an error.
+            host sync, compiled or in a CUDA graph too. A batch with more is an error.
         recompute: Keep only each block's input, and run the block again in backward, with the same results.
         hidden_states: A list, to which each block's input, [B, T, D], is appended.
         attend: `attend(layer, q, k, v)`, all [B, T, H, Dh], stands in for attention, its masks and its dropout, as
@@ -87,7 +87,7 @@ def transformer_blocks(
         compute_copy: `x` in autocast's dtype, if the caller has it. It may spare a cast, and then gets the gradient.
         out_in_compute_dtype: Leave the result in autocast's dtype, which spares a cast if a matmul comes next.
     """
-    check_call(x, config, key_mask, document_ids, query_mask, compute_copy)
+    check_call(x, config, key_mask, document_ids, query_mask, max_tokens, compute_copy)
     is_fused = attend is None and config.activation == "gelu" and len(blocks) > 0 and can_fuse_blocks(x, config.n_head)
     masks = key_mask, document_ids, query_mask
     options: dict[str, Any] = {
@@ -101,5 +101,6 @@ def transformer_blocks(
         return composed.run(_OPS, x, blocks, config, tokens, attend=attend, **options)
     from gpt1_kernels.block import fused, gather  # only now, as they need Triton
 
-    tokens = packing.packed(*masks, max_tokens=max_tokens, few_sizes=True, select=gather.select)
+    select = packing.select if torch.compiler.is_compiling() else gather.select  # a compiler fuses the former itself
+    tokens = packing.packed(*masks, max_tokens=max_tokens, few_sizes=True, select=select)
     return fused.run(x, blocks, config, tokens, compute_copy=compute_copy, **options)

@@ -18,7 +18,7 @@ _static: list[None] = []  # not a thread's own, as autograd's thread may run a c
 
 @contextlib.contextmanager
 def static_shapes() -> Iterator[None]:
-    """Inside it no op reads a count back from the device, so padding is computed, as it is in a CUDA graph.
+    """Inside it, as in a CUDA graph, no op reads a count back, so padding is computed unless `max_tokens` is given.
 
     Warm up under it before a capture, so that the warm-up meets the shapes that the graph will have.
     """
@@ -46,6 +46,11 @@ class Packing:
     def pack(self, x: Tensor) -> Tensor:
         """[B, T, ...] -> [1, rows, ...]."""
         return x if self.rows is None else x.flatten(0, 1).index_select(0, self.rows)[None]
+
+    def pack_with_copy(self, x: Tensor, copy_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+        """`pack`, and a copy of that in `copy_dtype` if it is given."""
+        x = self.pack(x)
+        return x, None if copy_dtype is None else x.to(copy_dtype)
 
     def unpack(self, x: Tensor) -> Tensor:
         """The reverse, with zeros where nothing was computed."""
@@ -77,7 +82,7 @@ class Packing:
         """In what `pack` gives, rounded up; 0 if it is the padded form. It keeps attention's dropout bits few."""
         if self.rows is None or self.key_mask is None:
             return 0
-        return -(-self.key_mask.shape[1] // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
+        return _round_up(self.key_mask.shape[1], SPAN_ALIGNMENT)
 
 
 def padded(key_mask: Tensor | None, document_ids: Tensor | None, query_mask: Tensor | None) -> Packing:
@@ -112,18 +117,23 @@ def packed(
     """
     whole = padded(key_mask, document_ids, query_mask)
     kept = whole.kept
-    if kept is None or _is_traced(kept) or not kept.numel() or (max_tokens is None and not can_read_back(kept)):
+    if kept is None or not kept.numel():
+        return whole
+    is_static = not can_read_back(kept)
+    if is_static and max_tokens is None:
         return whole
     kept_so_far = kept.flatten().cumsum(0)
     count = count_kept(kept_so_far) if max_tokens is None else max_tokens
     if max_tokens is None and count == kept.numel():
         return Packing(None if query_mask is key_mask else key_mask, document_ids)
-    size = _round_up(count) if few_sizes else count
+    size = count
+    if few_sizes:  # a graph has one size whatever the batch, so whole tiles will do
+        size = _round_up(count, SPAN_ALIGNMENT) if is_static else _one_of_few(count)
     if size > _MOST_KEPT * kept.numel():
         return whole
     if max_tokens is not None:
         total = kept_so_far[-1]
-        check_values("query_mask | key_mask", total, total <= count, f"max_tokens promised {count} positions at most")
+        check_values("the count of tokens to compute", total, total <= count, "max_tokens is too low for this batch")
     elif not few_sizes:  # all that is computed is kept
         return Packing(key_mask, document_ids, rows=torch.nonzero_static(kept.flatten(), size=size)[:, 0])
     return select(whole, kept_so_far, size)
@@ -134,10 +144,13 @@ def count_kept(kept_so_far: Tensor) -> int:
     return int(kept_so_far[-1])
 
 
-def _round_up(count: int) -> int:
-    """To one of eight sizes between two powers of two, so that plans and launches meet few shapes."""
-    step = max(SPAN_ALIGNMENT, 1 << count.bit_length() >> 4)
-    return max(-(-count // step), 1) * step
+def _one_of_few(count: int) -> int:
+    """Up to one of eight sizes between two powers of two, so that plans and launches meet few shapes."""
+    return _round_up(count, max(SPAN_ALIGNMENT, 1 << count.bit_length() >> 4))
+
+
+def _round_up(count: int, step: int) -> int:
+    return max((count + step - 1) // step, 1) * step
 
 
 def _is_traced(tensor: Tensor) -> bool:

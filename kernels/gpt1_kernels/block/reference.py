@@ -31,5 +31,5 @@ def transformer_blocks(
 
     One more, `dropout_masks`, replaces the random draws. Its keys are a layer and a field of `block.sites.Sites`.
     """
-    check_call(x, config, key_mask, document_ids, query_mask, compute_copy)
+    check_call(x, config, key_mask, document_ids, query_mask, max_tokens, compute_copy)
     return composed.run(_OPS, x, blocks, config, packing.padded(key_mask, document_ids, query_mask), **options)
