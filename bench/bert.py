@@ -1,9 +1,10 @@
 """BERT-base with random weights, and batches that have the lengths of SST-2's and MRPC's examples."""
 
 import csv
+import math
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -85,6 +86,11 @@ def batches(
 
 def real_tokens(batches: list[dict[str, Tensor]]) -> int:
     return sum(int(batch["attention_mask"].sum()) for batch in batches)
+
+
+def with_max_tokens(batch: dict[str, Tensor]) -> dict[str, Any]:
+    """As a collator would give it for a CUDA graph: the count of real tokens, rounded up to one of a few sizes."""
+    return batch | {"max_tokens": math.ceil(real_tokens([batch]) / 128) * 128}
 
 
 def padding_ratio(batches: list[dict[str, Tensor]]) -> float:

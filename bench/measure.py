@@ -2,6 +2,7 @@
 
 import gc
 import time
+import warnings
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+import gpt1
 from bench.baselines import Unavailable
 from bench.workload import Workload
 from gpt1_kernels.support import is_out_of_memory
@@ -26,6 +28,21 @@ def clock() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def as_graph(step: Callable[..., Any], *, steps_a_call: int = 1) -> Callable[..., Any]:
+    """Where capture fails, `GraphedStep` warns and carries on. Timing that as a graph would mislabel the row."""
+    graphed = gpt1.GraphedStep(step, warmup=WARMUP_CALLS * steps_a_call)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*without a CUDA graph")
+            try:
+                return graphed(*args, **kwargs)
+            except UserWarning as notice:
+                raise Unavailable("not captured: " + str(notice).partition(": ")[2]) from None
+
+    return call
 
 
 def measure(benchmark: Any, build: Callable[[], Call], workload: Workload, calls: int) -> None:

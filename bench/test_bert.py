@@ -9,7 +9,7 @@ import torch
 import gpt1
 from bench import bert
 from bench.baselines import Unavailable
-from bench.measure import clock, measure
+from bench.measure import as_graph, clock, measure
 from bench.turns import take_turns
 from gpt1.training.hardware import autocast
 
@@ -46,13 +46,20 @@ def title(workload, description):
 
 @pytest.mark.not_brief
 @pytest.mark.parametrize("contender", CONTENDERS)
-def test_bert_step(benchmark, pytestconfig, workload, task, contender):
-    """Forward, backward, clipping and AdamW. All get the same optimizer, and batches that are already on the device."""
+@pytest.mark.parametrize("launch", ["plain", "graph"])
+def test_bert_step(benchmark, pytestconfig, workload, task, launch, contender):
+    """Forward, backward, clipping and AdamW. All get the same optimizer, and batches that are already on the device.
+
+    Each shape gets a graph of its own, which is the baselines' best case: they pad no further to share one.
+    """
     lengths, description = task
     batches, latest = bert.batches(lengths, 2 if workload.tiny else STEPS, workload.device), {}
-    benchmark.group = f"BERT, {len(batches)} training steps: {title(workload, description)}"
+    steps = f"{len(batches)} training steps{' as CUDA graphs' if launch == 'graph' else ''}"
+    benchmark.group = f"BERT, {steps}: {title(workload, description)}"
     benchmark.extra_info.update(name=CONTENDERS[contender], tokens=bert.real_tokens(batches))
     benchmark.extra_info["padded ÷ real"] = round(bert.padding_ratio(batches), 2)
+    if launch == "graph" and contender == "fused":
+        batches = [bert.with_max_tokens(batch) for batch in batches]
 
     def build():
         model = build_model(workload).train()
@@ -63,14 +70,19 @@ def test_bert_step(benchmark, pytestconfig, workload, task, contender):
             for batch, name in itertools.product(batches, ["input_ids", "token_type_ids", "attention_mask"]):
                 torch._dynamo.maybe_mark_dynamic(batch[name], 1)  # one compile, with the length alone left open
 
+        def step(**batch):
+            optimizer.zero_grad()
+            with autocast(workload.device, workload.dtype):
+                loss = model(**batch).loss
+            optimizer.backward(loss)
+            optimizer.step()
+            return loss.detach()
+
+        run = as_graph(step, steps_a_call=len(batches)) if launch == "graph" else step
+
         def call():
             for batch in batches:
-                optimizer.zero_grad()
-                with autocast(workload.device, workload.dtype):
-                    loss = model(**batch).loss
-                optimizer.backward(loss)
-                optimizer.step()
-            latest["loss"] = loss.detach()
+                latest["loss"] = run(**batch)
 
         return call
 

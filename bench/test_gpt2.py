@@ -9,8 +9,8 @@ import torch
 import gpt1
 from bench.baselines import padded_size
 from bench.drop_in import gpt2, with_lora
-from bench.measure import clock, measure
-from bench.test_step import as_graph, training_step
+from bench.measure import as_graph, clock, measure
+from bench.test_step import training_step
 from gpt1_kernels.testing.cases import zipf_ids
 
 pytestmark = [pytest.mark.benchmark(timer=clock), pytest.mark.not_brief]

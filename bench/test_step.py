@@ -1,6 +1,5 @@
 """One whole pretraining step: forward, backward, clipping and AdamW. Every contender gets the same optimizer."""
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 import gpt1
 from bench.baselines import SdpaGPT, Unavailable, padded, sdpa_choice, transformers_gpt
-from bench.measure import WARMUP_CALLS, clock, measure
+from bench.measure import as_graph, clock, measure
 from bench.turns import take_turns
 from bench.workload import Workload
 from gpt1.training.hardware import autocast
@@ -64,23 +63,6 @@ def training_step(model: nn.Module, workload: Workload) -> Callable[[Tensor], Te
         return loss.detach()
 
     return step
-
-
-def as_graph(step: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Where capture fails, `GraphedStep` warns and carries on. Timing that as a graph would mislabel the row."""
-    graphed = gpt1.GraphedStep(step, warmup=WARMUP_CALLS)
-
-    def call(ids: Tensor) -> Tensor:
-        if graphed.captured:
-            return graphed(ids)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*without a CUDA graph")
-            try:
-                return graphed(ids)
-            except UserWarning as notice:
-                raise Unavailable("not captured: " + str(notice).partition(": ")[2]) from None
-
-    return call
 
 
 @pytest.mark.parametrize(("model", "launch"), CASES)
