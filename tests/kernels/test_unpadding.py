@@ -1,5 +1,6 @@
 """With `query_mask`, the blocks leave the padding out, and give what the padded form gives."""
 
+import contextlib
 import functools
 
 import pytest
@@ -78,6 +79,17 @@ def test_dropout_over_several_tiles_equals_the_reference_on_the_same_row(causal)
     row = inputs | {"x": tokens.pack(inputs["x"])}
     true = tokens.output(stack(reference, row, key_mask=key_mask, document_ids=document_ids, dropout_masks=masks))
     close(gradients(stack(gpt1_kernels, inputs, key_mask=mask, query_mask=mask), inputs), gradients(true, inputs))
+
+
+@pytest.mark.parametrize("pre_norm", [False, True])
+@pytest.mark.parametrize("shapes", [contextlib.nullcontext, static_shapes])
+def test_nan_in_the_padding_reaches_nothing(shapes, pre_norm, backend):
+    stack = Stack(1, pre_norm=pre_norm, causal=False)
+    clean = as_leaves(stack.inputs(*KEYS.shape))
+    spoilt = as_leaves(clean | {"x": clean["x"].detach().masked_fill(~KEYS[..., None], torch.nan)})
+    with shapes():
+        out = stack(gpt1_kernels, spoilt, key_mask=KEYS, query_mask=KEYS, compute_copy=spoilt["x"])
+    close(gradients(out, spoilt), gradients(stack(reference, clean, key_mask=KEYS) * KEYS[..., None], clean))
 
 
 def test_attend_gets_the_padded_form(backend, computed):

@@ -130,6 +130,22 @@ def test_a_head_that_reads_a_padded_position_gets_it(build, head):
     assert_agrees(measure, fused_copy(stock), stock)
 
 
+@pytest.mark.parametrize("masked", [False, True], ids=["full", "padded"])
+@pytest.mark.parametrize("name", ["GPT2Model", "BertModel"], ids=["pre-norm", "post-norm"])
+def test_hidden_states_get_their_whole_gradients(name, masked, backend, device):
+    """As layer attribution asks for them."""
+    stock, ids = (tiny_gpt2 if "GPT2" in name else tiny_encoder)(name).to(device), tokens(5, 16, device=device)
+    real = torch.arange(16, device=device) < torch.tensor([[16], [5], [2], [9], [1]] if masked else 16, device=device)
+    real = real.expand_as(ids)
+
+    def measure(model):
+        out = model(ids, attention_mask=real if masked else None, output_hidden_states=True)
+        grads = torch.autograd.grad(out.last_hidden_state[real].sin().sum(), out.hidden_states)
+        return dict(enumerate(grads))
+
+    assert_agrees(measure, fused_copy(stock), stock)
+
+
 def test_a_users_subclass_of_a_head_gets_the_padding():
     stock, batch = tiny_gpt2("GPT2ForSequenceClassification"), right_padded()
     stock.__class__ = type("Custom", (type(stock),), {})

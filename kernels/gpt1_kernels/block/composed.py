@@ -90,13 +90,17 @@ def run(
         branch, mask = mlp(x, block, layer), mask_at(layer, "mlp_branch")
         return add_norm(branch, residual, block.ln_2, config.resid_dropout_p, **mask)
 
-    x = residual = packing.pack(x)
-    if final_norm is not None:
-        first_norm, blocks = shift_norms(blocks, final_norm)
-        x = ops.residual_layer_norm(x, None, *first_norm, eps=config.eps)
+    def enter(padded: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        """That block's first sublayer's input, and its residual."""
+        x = packing.input(padded)
+        return ops.residual_layer_norm(x, None, *first_norms[layer], eps=config.eps) if pre_norm else x, x
+
+    first_norms, blocks = ([], blocks) if final_norm is None else shift_norms(blocks, final_norm)
+    x, residual = enter(x, 0)
     for layer, block in enumerate(blocks):
-        if hidden_states is not None:
+        if hidden_states is not None:  # the block reads the state itself, which so gets the whole gradient
             hidden_states.append(packing.output(residual))
+            x, residual = enter(hidden_states[-1], layer)
         if recompute and attend is None and torch.is_grad_enabled():  # a second `attend` would fill its cache twice
             x, residual = checkpoint(run_block, x, residual, block, layer, use_reentrant=False)
         else:

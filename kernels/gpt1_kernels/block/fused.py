@@ -31,21 +31,24 @@ def run(
 ) -> Tensor:
     """Two tensors pass from block to block: the next matmul's input, in the compute dtype, and the residual's rows."""
     refuse_func_transforms()
-    dtype, matmul_dtype = x.dtype, compute_dtype(x)
-    if packing.rows is not None:
-        needs_copy = final_norm is None and dtype != matmul_dtype
-        x, compute_copy = packing.pack_with_copy(x, matmul_dtype if needs_copy else None)
-    shape = x.shape
-    if hidden_states is not None:
-        hidden_states.append(packing.output(x))
-    if final_norm is None:
-        rows = x.detach()
-        x = x if compute_copy is None else compute_copy
-    else:
-        first_norm, blocks = shift_norms(blocks, final_norm)
-        x, rows = residual_layer_norm(x.flatten(0, 1), None, *first_norm, eps=config.eps, return_sum=True)
-    x = x.flatten(0, -2).to(matmul_dtype).contiguous()
+    dtype, matmul_dtype, pre_norm = x.dtype, compute_dtype(x), final_norm is not None
+    shape = x.shape if packing.rows is None else (1, len(packing.rows), x.shape[2])
+    first_norms, blocks = ([], blocks) if final_norm is None else shift_norms(blocks, final_norm)
 
+    def enter(x: Tensor, copy: Tensor | None, index: int) -> tuple[Tensor, Tensor]:
+        """Those two tensors, from that block's input in the padded form."""
+        if packing.kept is not None:
+            x, copy = packing.input_with_copy(x, None if pre_norm or dtype == matmul_dtype else matmul_dtype)
+        if pre_norm:
+            x, rows = residual_layer_norm(x.flatten(0, 1), None, *first_norms[index], eps=config.eps, return_sum=True)
+        else:
+            x, rows = x if copy is None else copy, x.detach()
+        return x.flatten(0, -2).to(matmul_dtype).contiguous(), rows
+
+    if hidden_states is not None:  # each block reads its state, which so gets the whole gradient
+        x, compute_copy = packing.zeroed(x), None
+        hidden_states.append(x)
+    x, rows = enter(x, compute_copy, 0)
     options = Options(
         batch=shape[0],
         n_head=config.n_head,
@@ -57,7 +60,7 @@ def run(
         eps=float(config.eps),
         exact_gelu=config.approximate == "none",
         recompute_gelu=bool(config.recompute_gelu),
-        pre_norm=final_norm is not None,
+        pre_norm=pre_norm,
         # The epilogue is timed on both passes. It saves other tensors, which a compiler must know beforehand.
         try_epilogue=torch.is_grad_enabled() and not torch.compiler.is_compiling(),
     )
@@ -66,14 +69,16 @@ def run(
     residual_norm = None
     for index, params in enumerate(stack):
         if hidden_states is not None and index:
-            hidden_states.append(packing.output((rows if options.pre_norm else x).view(shape).to(dtype)))
-        out_dtype = matmul_dtype if out_in_compute_dtype or index < len(stack) - 1 else dtype
+            hidden_states.append(packing.output((rows if pre_norm else x).view(shape)))
+            (x, rows), residual_norm = enter(hidden_states[-1], None, index), None
+        is_for_matmul = out_in_compute_dtype if index == len(stack) - 1 else hidden_states is None
+        out_dtype = matmul_dtype if is_for_matmul else dtype
         layer = Layer(params, residual_norm, spans, seed, sites_of(index), options, out_dtype, x.requires_grad)
         if recompute and torch.is_grad_enabled():  # the seed is an input, so there is no random state to keep
             x, rows = checkpoint(run_block, (x, rows), layer, use_reentrant=False, preserve_rng_state=False)
         else:
             x, rows = run_block((x, rows), layer)
-        if final_norm is None:  # its gradient comes through `x`, to the block that owns it
+        if not pre_norm:  # its gradient comes through `x`, to the block that owns it
             weight, bias = params.ln_2
             residual_norm = Norm(weight.detach(), None if bias is None else bias.detach())
     return packing.output(x.view(shape))

@@ -33,7 +33,6 @@ def find_places_kernel(
     key_mask: tl.tensor,
     padded_spans: tl.tensor,
     rows: tl.tensor,
-    kept_rows: tl.tensor,
     places: tl.tensor,
     spans: tl.tensor,
     positions: tl.tensor,
@@ -53,8 +52,7 @@ def find_places_kernel(
     next_kept, next_place = _before(kept_so_far, position + 1, live, spare)
     is_computed = live & (next_place > place) & (place < size)
     is_kept = is_computed & (next_kept > kept)
-    tl.store(rows + place, position, is_computed)
-    tl.store(kept_rows + place, tl.where(is_kept, position, -1), is_computed)
+    tl.store(rows + place, tl.where(is_kept, position, -1), is_computed)
     tl.store(places + position, tl.where(is_kept, place, -1), live)
 
     batch = position // length
@@ -72,17 +70,15 @@ def find_places_kernel(
 class Gathered(Packing):
     """Its indices are -1 where `_take` should give zeros."""
 
-    rows: Tensor
-    kept_rows: Tensor  # `rows`, less the padding that only fills the row up
+    rows: Tensor  # -1 at the padding that only fills the row up
     places: Tensor  # [B, T]: where each kept position lies in the row
     packed_spans: Tensor
 
-    def pack_with_copy(self, x: Tensor, copy_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
-        """Nothing reads the padding that fills the row up, so its gradient is zero, and is left behind."""
+    def input_with_copy(self, x: Tensor, copy_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
         return _Move.apply(x, self.rows[None], self.places, copy_dtype)
 
     def output(self, x: Tensor) -> Tensor:
-        return _Move.apply(x, self.places, self.kept_rows[None], None)[0]
+        return _Move.apply(x, self.places, self.rows[None], None)[0]
 
     def spans(self) -> Tensor:
         return self.packed_spans
@@ -93,14 +89,13 @@ def select(whole: Packing, kept_so_far: Tensor, size: int) -> Gathered:
     key_mask, kept = whole.key_mask, whole.kept
     assert key_mask is not None and kept is not None
     padded_spans = make_spans(None, whole.document_ids)
-    rows, kept_rows, places = (kept_so_far.new_empty(shape) for shape in (size, size, kept.shape))
+    rows, places = kept_so_far.new_empty(size), kept_so_far.new_empty(kept.shape)
     spans = kept.new_empty(1, 2, size, dtype=torch.int32)
     find_places_kernel(
         kept_so_far=kept_so_far,
         key_mask=key_mask.bool().contiguous(),
         padded_spans=padded_spans,
         rows=rows,
-        kept_rows=kept_rows,
         places=places,
         spans=spans,
         positions=kept.numel(),
@@ -108,9 +103,7 @@ def select(whole: Packing, kept_so_far: Tensor, size: int) -> Gathered:
         span_stride=0 if padded_spans is None else padded_spans.shape[2],
         size=size,
     )
-    return Gathered(
-        key_mask, whole.document_ids, kept, rows=rows, kept_rows=kept_rows, places=places, packed_spans=spans
-    )
+    return Gathered(key_mask, whole.document_ids, kept, rows=rows, places=places, packed_spans=spans)
 
 
 class _Move(torch.autograd.Function):

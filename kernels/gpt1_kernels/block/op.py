@@ -81,7 +81,7 @@ def transformer_blocks(
         max_tokens: A promise that at most so many positions are in either mask. They are then picked out with no
             host sync, compiled or in a CUDA graph too. A batch with more is an error.
         recompute: Keep only each block's input, and run the block again in backward, with the same results.
-        hidden_states: A list, to which each block's input, [B, T, D], is appended.
+        hidden_states: A list, to which each block's input, [B, T, D], is appended. Gradients pass through them.
         attend: `attend(layer, q, k, v)`, all [B, T, H, Dh], stands in for attention, its masks and its dropout, as
             with a key/value cache. It is called once a layer, so the blocks are composed and never recomputed.
         compute_copy: `x` in autocast's dtype, if the caller has it. It may spare a cast, and then gets the gradient.

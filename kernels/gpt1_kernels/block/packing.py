@@ -47,11 +47,6 @@ class Packing:
         """[B, T, ...] -> [1, rows, ...]."""
         return x if self.rows is None else x.flatten(0, 1).index_select(0, self.rows)[None]
 
-    def pack_with_copy(self, x: Tensor, copy_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
-        """`pack`, and a copy of that in `copy_dtype` if it is given."""
-        x = self.pack(x)
-        return x, None if copy_dtype is None else x.to(copy_dtype)
-
     def unpack(self, x: Tensor) -> Tensor:
         """The reverse, with zeros where nothing was computed."""
         if self.rows is None or self.key_mask is None:
@@ -60,10 +55,20 @@ class Packing:
         padded.index_put_((self.rows,), x.squeeze(0))  # `index_copy_` would keep `x` for backward
         return padded.unflatten(0, self.key_mask.shape)
 
-    def output(self, x: Tensor) -> Tensor:
-        """`unpack`, with zeros at every position that is not kept, whether it was computed or not."""
-        x = self.unpack(x)
+    def zeroed(self, x: Tensor) -> Tensor:
+        """[B, T, D], with zeros at every position that is not kept, whether it is computed or not."""
         return x if self.kept is None else torch.where(self.kept[..., None], x, 0)
+
+    def input(self, x: Tensor) -> Tensor:
+        """What the blocks read. Padding goes in as zeros, since attention's weight of 0 would not stop a NaN."""
+        return self.pack(self.zeroed(x))
+
+    def input_with_copy(self, x: Tensor, copy_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+        """`input`, and a copy in `copy_dtype` if the same launch can write one."""
+        return self.input(x), None
+
+    def output(self, x: Tensor) -> Tensor:
+        return self.zeroed(self.unpack(x))
 
     def packed_masks(self) -> tuple[Tensor | None, Tensor | None]:
         """The key mask and document ids of what `pack` gives. Each row's documents stay apart from the others'."""

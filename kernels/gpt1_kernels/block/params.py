@@ -93,13 +93,13 @@ class BlockConfig(NamedTuple):
         return self.resid_dropout_p if self.attn_proj_dropout_p is None else self.attn_proj_dropout_p
 
 
-def shift_norms(blocks: Sequence[BlockParams], final_norm: Norm) -> tuple[Norm, list[BlockParams]]:
-    """Pre-norm blocks in a post-norm block's order: the first norm, and blocks whose norms follow their sublayers.
+def shift_norms(blocks: Sequence[BlockParams], final_norm: Norm) -> tuple[list[Norm], list[BlockParams]]:
+    """Pre-norm blocks in a post-norm block's order: the norms between blocks, and blocks whose norms follow sublayers.
 
     One op can then add each residual and normalize the sum.
     """
-    first, *following = *(block.ln_1 for block in blocks), final_norm
-    return first, [
+    between = [*(block.ln_1 for block in blocks), final_norm]
+    return between, [
         BlockParams(block.qkv, block.attn_proj, block.ln_2, block.fc, block.mlp_proj, after)
-        for block, after in zip(blocks, following, strict=True)
+        for block, after in zip(blocks, between[1:], strict=True)
     ]
