@@ -136,3 +136,11 @@ def test_the_bias_may_be_all_that_is_trained(backend):
     inputs, bias = inputs_for(OP, 1, 3), normal(50).requires_grad_()
     ops = linear_cross_entropy, reference.linear_cross_entropy
     torch.testing.assert_close(*[torch.autograd.grad(op(**inputs, bias=bias), bias) for op in ops])
+
+
+@pytest.mark.unchecked
+def test_a_bias_may_rule_out_every_column_that_the_registers_hold(backend):
+    inputs = inputs_for(OP, 1, 3, 16, 50_257)
+    inputs["bias"] = normal(50_257).index_fill(0, torch.arange(41_000, device=DEVICE), -torch.inf)
+    inputs["labels"][:] = torch.tensor([41_000, 45_000, 50_256])
+    assert_accurate(OP, inputs, reduction="none")

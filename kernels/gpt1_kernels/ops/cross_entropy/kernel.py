@@ -82,7 +82,8 @@ def cross_entropy_kernel(
     label_logit = tl.load(row + label, counted, other=0.0).to(tl.float32)
 
     held: tl.tuple = ()
-    peaks, plain_sum = tl.full((PIECE,), -float("inf"), tl.float32), tl.zeros((), tl.float32)
+    peaks = tl.full((PIECE,), -3e38, tl.float32)  # finite, as a bias of -inf may rule out every held column
+    plain_sum = tl.zeros((), tl.float32)
     for i in tl.static_range(HELD):
         held += (_load_piece(row, i * PIECE, VOCAB, STRIDE, PIECE),)
         peaks = tl.maximum(peaks, held[i])
