@@ -41,6 +41,8 @@ parser.add_argument("text", type=Path)
 for name, default in {"steps": 1000, "batch-size": 32, "context": 256, "width": 384, "layers": 6}.items():
     parser.add_argument(f"--{name}", type=int, default=default)
 args = parser.parse_args()
+if args.width > 64 and args.width % 64:
+    parser.error(f"--width is {args.width}; it must be a multiple of a head's width, 64")
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 dtype = autocast_dtype(device)  # bf16, or fp16 on a T4, whose loss must be scaled

@@ -1,8 +1,10 @@
 """Modules to build a model of your own on the kernels. Like the ops, they run on every backend."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpt1_kernels.block.op import transformer_blocks
@@ -13,17 +15,20 @@ from gpt1_kernels.runtime.private import has_hooks
 
 __all__ = ["LinearCrossEntropy", "TransformerEncoder"]
 
+_NAMES: dict[Any, str] = {F.relu: "relu", F.gelu: "gelu", F.silu: "silu"}
+
 
 class TransformerEncoder(nn.Module):
     """`num_layers` transformer blocks, run as one call of `transformer_blocks`.
 
-    The arguments and their defaults are `torch.nn.TransformerEncoderLayer`'s, and the state dict of a
-    `torch.nn.TransformerEncoder` loads. Three things differ. There is no dropout between the MLP's two layers. With
-    `norm_first` the stack always ends in a LayerNorm, `norm`, and without it never. And the modules in `layers` only
-    hold parameters, so one that is hooked or replaced is an error.
+    The arguments, their defaults and the initialisation are `torch.nn.TransformerEncoderLayer`'s, and the state dict
+    of a `torch.nn.TransformerEncoder` loads. But there is no dropout between the MLP's two layers. With `norm_first`
+    the stack always ends in a LayerNorm, `norm`, and without it never. And the modules in `layers` only hold
+    parameters, so one that is hooked or replaced is an error.
 
     Args:
-        activation: "relu", "gelu", "gelu_tanh" (GPT-2's) or "silu". Only the two GELUs have a fused block.
+        activation: "relu", "gelu", "gelu_tanh" (GPT-2's) or "silu"; or `F.relu`, `F.gelu` or `F.silu`. Only the two
+            GELUs have a fused block.
         recompute: Keep only each block's input, and run the block again in backward.
     """
 
@@ -35,7 +40,7 @@ class TransformerEncoder(nn.Module):
         num_layers: int,
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
-        activation: str = "relu",
+        activation: str | Callable[[Tensor], Tensor] = "relu",
         layer_norm_eps: float = 1e-5,
         batch_first: bool = False,
         norm_first: bool = False,
@@ -45,15 +50,23 @@ class TransformerEncoder(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        activation = _NAMES.get(activation, str(activation))
         check_choice("activation", activation, ("relu", "gelu", "gelu_tanh", "silu"))
+        if nhead < 1 or d_model % nhead:
+            raise ValueError(f"d_model is {d_model}; it must be a multiple of nhead, {nhead}")
         self.nhead, self.dropout, self.activation, self.layer_norm_eps = nhead, dropout, activation, layer_norm_eps
         self.batch_first, self.recompute = batch_first, recompute
         shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
 
         def layer() -> nn.ModuleDict:
+            in_proj, out_proj = nn.Linear(d_model, 3 * d_model, **shared), nn.Linear(d_model, d_model, **shared)
+            nn.init.xavier_uniform_(in_proj.weight)  # as in `nn.MultiheadAttention`
+            if bias:
+                nn.init.zeros_(in_proj.bias)
+                nn.init.zeros_(out_proj.bias)
             parts = {
-                "in_proj": nn.Linear(d_model, 3 * d_model, **shared),
-                "out_proj": nn.Linear(d_model, d_model, **shared),
+                "in_proj": in_proj,
+                "out_proj": out_proj,
                 "norm1": nn.LayerNorm(d_model, layer_norm_eps, **shared),
                 "linear1": nn.Linear(d_model, dim_feedforward, **shared),
                 "linear2": nn.Linear(dim_feedforward, d_model, **shared),
@@ -83,6 +96,9 @@ class TransformerEncoder(nn.Module):
             max_tokens: An upper bound on the positions that are not padding. The padding is then left out with no
                 host sync, so also when compiled or in a CUDA graph. A batch with more is an error.
         """
+        if src.ndim != 3:
+            axes = "batch, length" if self.batch_first else "length, batch"
+            raise ValueError(f"src has shape {list(src.shape)}; it must be [{axes}, d_model]")
         if src_key_padding_mask is not None and src_key_padding_mask.dtype != torch.bool:
             raise TypeError(f"src_key_padding_mask has dtype {src_key_padding_mask.dtype}; it must be torch.bool")
         is_real = None if src_key_padding_mask is None else ~src_key_padding_mask
@@ -102,7 +118,7 @@ class TransformerEncoder(nn.Module):
             max_tokens=max_tokens,
             recompute=self.recompute,
         )
-        return out if self.batch_first else out.transpose(0, 1)
+        return out if self.batch_first else out.transpose(0, 1).contiguous()
 
 
 class LinearCrossEntropy(nn.Linear):

@@ -49,6 +49,7 @@ def test_the_encoder_equals_pytorchs(options, is_causal, backend):
     expected = theirs(x, future, padding, is_causal) * real
     actual = ours(x, src_key_padding_mask=padding, is_causal=is_causal)
     close(actual, expected)
+    assert actual.is_contiguous()
     close(*(torch.autograd.grad(out, x, upstream, retain_graph=True) for out in (actual, expected)))
     (actual + expected).backward(upstream)
     ours.load_state_dict({name: parameter.grad for name, parameter in theirs.named_parameters()})
@@ -65,6 +66,15 @@ def test_the_encoder_has_dropout_only_in_training_and_compiles(backend):
     torch.compiler.reset()
 
 
+def test_the_encoder_starts_as_pytorchs_does():
+    layer = nn.TransformerEncoderLayer(256, 4, activation=F.gelu)
+    ours, theirs = (TransformerEncoder(256, 4, num_layers=1, activation=F.gelu) for _ in range(2))
+    theirs.load_state_dict(nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).state_dict())
+    spreads = [[parameter.detach().abs().max() for parameter in each.parameters()] for each in (ours, theirs)]
+    torch.testing.assert_close(*spreads, rtol=0.05, atol=0)
+    assert ours.activation == "gelu"
+
+
 def test_the_encoder_takes_a_bound_on_its_tokens(monkeypatch):
     (_, encoder), x = pair(batch_first=True), normal(4, 30, 16)
     padding = torch.arange(30, device=DEVICE).expand(4, -1) >= 5
@@ -75,6 +85,10 @@ def test_the_encoder_takes_a_bound_on_its_tokens(monkeypatch):
 
 def test_the_encoder_refuses_what_it_would_pass_over():
     encoder, x = TransformerEncoder(16, 2, num_layers=1), torch.zeros(3, 1, 16)
+    with pytest.raises(ValueError, match="d_model is 16; it must be a multiple of nhead, 3"):
+        TransformerEncoder(16, 3, num_layers=1)
+    with pytest.raises(ValueError, match=r"src has shape \[3, 16\]; it must be \[length, batch, d_model\]"):
+        encoder(x[:, 0])
     with pytest.raises(TypeError, match=r"it must be torch\.bool"):
         encoder(x, src_key_padding_mask=torch.zeros(1, 3))
     for module in encoder.layers[0], encoder.layers[0].norm2:
