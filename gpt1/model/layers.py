@@ -107,7 +107,7 @@ def language_model_loss(
     """The cross-entropy of `head(hidden)`, [..., D], with `targets`, [...], which are already shifted."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     weights = None if weights is None else weights.flatten()
-    if not (cause := obstacle() or obstacle_in("lm_head", head, nn.Linear)):
+    if not (cause := obstacle() or obstacle_in("the head", head, nn.Linear)):
         options = {"reduction": reduction, "row_weights": weights, "max_labels": max_labels}
         return _ops(fused).linear_cross_entropy(hidden, head.weight, targets, bias=head.bias, **options)
     if fused:

@@ -138,7 +138,7 @@ EDITS = {
     "the blocks are called as modules: a block has a hook": hook("transformer.h.0"),
     "the blocks are called as modules: c_fc has a hook": hook("transformer.h.0.mlp.c_fc"),
     "the embedding runs as separate ops: tokens_embed has a hook": hook("transformer.tokens_embed"),
-    "the loss builds all the logits: lm_head has a hook": hook("lm_head"),
+    "the loss builds all the logits: the head has a hook": hook("lm_head"),
     "the blocks are called as modules: ln_2 is a torch.nn.modules.linear.Identity": lambda model: setattr(
         model.transformer.h[0], "ln_2", nn.Identity()
     ),
