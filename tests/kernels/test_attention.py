@@ -48,8 +48,13 @@ def test_a_bad_scale_is_named(scale):
         causal_attention(normal(1, 2, 3, 1, 16), scale=scale)
 
 
+def test_a_scale_that_would_not_learn_is_refused(backend):
+    with pytest.raises(TypeError, match="scale is a tensor"):
+        causal_attention(normal(1, 2, 3, 1, 16), scale=torch.tensor(0.5, requires_grad=True))
+
+
 @interpreted
-@pytest.mark.parametrize("mask", [[0.0, 0.0, 0.0], [0.0, 0.0, -torch.inf], [0.0, -1e4, -1e4]])
+@pytest.mark.parametrize("mask", [[0.0, 0.0, 0.0], [0.0, 0.0, -torch.inf], [0.0, -1e4, -1e4], [0, 0, -10_000]])
 def test_an_additive_mask_is_refused(mask, backend):
     with pytest.raises(ValueError, match="not additive"):
         causal_attention(normal(1, 3, 3, 1, 16), key_mask=torch.tensor([mask]))

@@ -35,6 +35,11 @@ def test_the_reference_is_pytorchs(causal):
     torch.testing.assert_close(reference.attention(q, k, v, causal=causal, scale=0.7), expected.transpose(1, 2))
 
 
+def test_the_result_is_contiguous_whatever_the_inputs(backend):
+    q, k, v = normal(3, 2, 2, 9, 16).transpose(2, 3)
+    assert attention(q, k, v).is_contiguous()
+
+
 @pytest.mark.parametrize(("length", "size"), [(1, 16), (7, 20), (64, 16), (128, 32), (129, 16)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_lengths(length, size, dtype):

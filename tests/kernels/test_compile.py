@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_map_only
 
 import gpt1
 import gpt1_kernels
-from tests.kernels.support import DEVICE, as_leaves, attention_kernels, ids_below, inputs_for
+from tests.kernels.stacks import Stack
+from tests.kernels.support import DEVICE, as_leaves, attention_kernels, ids_below, inputs_for, normal
 
 pytestmark = pytest.mark.unchecked
 
@@ -93,6 +94,23 @@ def test_the_single_ops_compile_as_one_graph():
         torch.manual_seed(3)
         results.append(torch.autograd.grad(call(*leaves, head["labels"]), leaves))
     torch.testing.assert_close(*results)
+
+
+def test_a_tensor_may_come_twice(backend):
+    def chain(table, vector, ids):
+        x = gpt1_kernels.embedding(ids, table, table, position_ids=ids)
+        heads = x.unflatten(-1, (2, 16))
+        x = gpt1_kernels.attention(heads, heads, heads).flatten(2)
+        x = gpt1_kernels.residual_layer_norm(x, x, vector, vector) + gpt1_kernels.bias_gelu(vector, vector)
+        tied = blocks[0]._replace(ln_2=blocks[0].ln_1)
+        x = gpt1_kernels.transformer_blocks(x, [tied], stack.config)[0]
+        return gpt1_kernels.linear_cross_entropy(x, x, ids[0])
+
+    stack, ids = Stack(1), ids_below(4, 1, 4)
+    weights = as_leaves(stack.inputs(1, 4))
+    blocks, leaves = stack.blocks(weights), [normal(4, 32).requires_grad_(), normal(32).requires_grad_()]
+    calls, wanted = (chain, torch.compile(chain, fullgraph=True, backend="aot_eager")), [*leaves, *blocks[0].ln_1]
+    torch.testing.assert_close(*[torch.autograd.grad(call(*leaves, ids), wanted) for call in calls])
 
 
 @attention_kernels

@@ -144,6 +144,13 @@ def test_a_batch_of_padding_alone_and_one_with_none(value, backend, computed):
     assert (computed == [mask.numel()]) == value
 
 
+def test_an_additive_query_mask_is_refused():
+    stack, keys = Stack(1), KEYS.cpu()
+    inputs = {name: x.cpu() for name, x in stack.inputs(*KEYS.shape).items()}
+    with pytest.raises(ValueError, match=r"query_mask holds .* not additive"):
+        stack(gpt1_kernels, inputs, key_mask=keys, query_mask=torch.where(keys, 0, -torch.inf))
+
+
 def test_a_broken_promise_is_an_error():
     with pytest.raises(ValueError, match="holds 29; max_tokens is too low"):
         packing.packed(KEYS.cpu(), None, KEYS.cpu(), max_tokens=20, few_sizes=True)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from gpt1_kernels.block.composed import OTHER_ACTIVATIONS
 from gpt1_kernels.block.params import BlockConfig, FlatParams, Norm, Projection
-from gpt1_kernels.ops.attention.spans import check_masks
+from gpt1_kernels.ops.attention.spans import check_masks, check_not_additive
 from gpt1_kernels.runtime.checks import check_choice, check_device, check_floats, check_fraction, check_shape
 
 
@@ -33,6 +33,8 @@ def check_call(
         raise TypeError(f"max_tokens is a {type(max_tokens).__name__}; it sets a shape, so it must be a Python int")
     check_shape("compute_copy", compute_copy, x.shape)
     check_device(x.device, query_mask=query_mask, compute_copy=compute_copy)
+    if query_mask is not key_mask:
+        check_not_additive("query_mask", query_mask)
 
 
 def check_params(params: FlatParams, x: Tensor, *, norm_names: tuple[str, str]) -> None:

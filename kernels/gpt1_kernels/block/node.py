@@ -9,7 +9,7 @@ from gpt1_kernels.block import launchers, norm
 from gpt1_kernels.block.assembly import Layer, assemble, param_grads
 from gpt1_kernels.block.checks import check_params
 from gpt1_kernels.block.params import FlatParams
-from gpt1_kernels.runtime.autograd import first_order, skip_absent_grads
+from gpt1_kernels.runtime.autograd import first_order, skip_absent_grads, unaliased
 from gpt1_kernels.runtime.launch import contiguous
 from gpt1_kernels.runtime.planning import planned
 from gpt1_kernels.runtime.records import Layout
@@ -46,7 +46,7 @@ def run_block(stream: tuple[Tensor, Tensor], layer: Layer) -> tuple[Tensor, Tens
     After a post-norm block the output carries the whole gradient, and the rows are only a more exact copy of it.
     """
     tensors, constants = _LAYER.split(layer)
-    return _Block.apply(layer.options.pre_norm, constants, *stream, *tensors)
+    return _Block.apply(layer.options.pre_norm, constants, *unaliased(*stream, *tensors))
 
 
 class _Block(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """What the ops' `torch.autograd.Function`s share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,16 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
         return backward(ctx, *grads)
 
     return checked
+
+
+def unaliased(*args: Any) -> Sequence[Any]:
+    """For `apply`. Dynamo refuses a tensor that comes twice, as in `attention(x, x, x)`, so a repeat becomes a view."""
+    if not torch.compiler.is_compiling():
+        return args
+    return [
+        arg.view_as(arg) if isinstance(arg, Tensor) and any(arg is earlier for earlier in args[:index]) else arg
+        for index, arg in enumerate(args)
+    ]
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

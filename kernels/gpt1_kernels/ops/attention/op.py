@@ -9,7 +9,7 @@ from torch import Tensor
 from gpt1_kernels.common.dropout import Dropout
 from gpt1_kernels.ops.attention import pytorch
 from gpt1_kernels.ops.attention.spans import check_document_lengths, check_masks, make_spans
-from gpt1_kernels.runtime.autograd import first_order, refuse_func_transforms
+from gpt1_kernels.runtime.autograd import first_order, refuse_func_transforms, unaliased
 from gpt1_kernels.runtime.backend import compute_dtype, full_precision, unsupported_dtype, use_triton
 from gpt1_kernels.runtime.checks import check_device, check_floats, check_fraction, check_shape
 
@@ -94,6 +94,8 @@ def _attend(
     first = inputs[0]
     check_masks(first, key_mask, document_ids)
     check_fraction("dropout_p", dropout_p)
+    if isinstance(scale, Tensor):
+        raise TypeError("scale is a tensor; it must be a number. To learn a scale, multiply q by it")
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"scale is {scale}; it must be finite and above 0")
     if document_ids is not None and max_document_length:
@@ -107,15 +109,14 @@ def _attend(
         if not first.numel():
             return q + k + v  # so that each gets its empty gradient
         masks: dict[str, Any] = {"causal": causal, "key_mask": key_mask, "document_ids": document_ids}
-        return pytorch.attention(
-            q, k, v, **masks, dropout_p=dropout_p, scale=scale, max_document_length=max_document_length
-        )
+        options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale, "max_document_length": max_document_length}
+        return pytorch.attention(q, k, v, **masks, **options).contiguous()  # as the kernel's is
     refuse_func_transforms()
     sm_scale = float(int(head_dim) ** -0.5 if scale is None else scale)
     settings = {"sm_scale": sm_scale, "causal": bool(causal), "max_document_length": max_document_length}
     qkv, keys, values = (*inputs, None, None)[:3]
     spans, (seed, _, threshold) = make_spans(key_mask, document_ids), Dropout.draw(dropout_p, first.device)
-    return _Attention.apply(qkv, keys, values, spans, seed, threshold, settings)
+    return _Attention.apply(*unaliased(qkv, keys, values), spans, seed, threshold, settings)
 
 
 class _Attention(torch.autograd.Function):

@@ -13,11 +13,16 @@ def check_masks(x: Tensor, key_mask: Tensor | None, document_ids: Tensor | None)
     check_shape("key_mask", key_mask, x.shape[:2])
     check_shape("document_ids", document_ids, x.shape[:2])
     check_device(x.device, key_mask=key_mask, document_ids=document_ids)
-    if key_mask is not None and key_mask.is_floating_point():
-        # An additive mask, 0 at real tokens and -inf at padding, would be read as its opposite.
-        valid = (key_mask == 1) | ((key_mask == 0) & (key_mask == 1).any())
-        rule = "it must be 1 at real tokens and 0 at padding, not additive; to hide every key, pass booleans"
-        check_values("key_mask", key_mask, valid, rule)
+    check_not_additive("key_mask", key_mask)
+
+
+def check_not_additive(name: str, mask: Tensor | None) -> None:
+    """An additive mask, 0 at real tokens and far below at padding, would be read as its opposite."""
+    if mask is None or mask.dtype == torch.bool:
+        return
+    valid = (mask == 1) | ((mask == 0) & (mask == 1).any()) if mask.is_floating_point() else mask >= 0
+    rule = "it must be 1 at real tokens and 0 at padding, not additive; to hide every token, pass booleans"
+    check_values(name, mask, valid, rule)
 
 
 def number_documents(document_ids: Tensor) -> Tensor:

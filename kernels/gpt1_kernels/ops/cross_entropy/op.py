@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpt1_kernels.ops.cross_entropy import reference
 from gpt1_kernels.ops.cross_entropy.chunks import Options, chunked_loss
-from gpt1_kernels.runtime.autograd import first_order, needs_grad, refuse_func_transforms
+from gpt1_kernels.runtime.autograd import first_order, needs_grad, refuse_func_transforms, unaliased
 from gpt1_kernels.runtime.backend import compute_dtype, interpreting, unsupported_dtype, use_triton
 from gpt1_kernels.runtime.checks import (
     check_choice,
@@ -84,6 +84,7 @@ def linear_cross_entropy(
     if (rows := _rows_worth_computing(labels, max_labels, weight, backend)) is not None:
         hidden, labels = hidden.index_select(0, rows), labels.index_select(0, rows)
         row_weights = None if row_weights is None else row_weights.index_select(0, rows)
+    hidden, weight = unaliased(hidden, weight)
 
     if reduction == "none":
         losses = _RowLosses.apply(hidden, weight, bias, labels, options)

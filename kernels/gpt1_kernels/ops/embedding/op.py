@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpt1_kernels.common.dropout import Dropout, draw_seed, keep_threshold
 from gpt1_kernels.ops.embedding import reference
-from gpt1_kernels.runtime.autograd import first_order, refuse_func_transforms, skip_absent_grads
+from gpt1_kernels.runtime.autograd import first_order, refuse_func_transforms, skip_absent_grads, unaliased
 from gpt1_kernels.runtime.backend import compute_dtype, unsupported_dtype, unsupported_width, use_triton
 from gpt1_kernels.runtime.checks import check_device, check_floats, check_fraction
 
@@ -107,7 +107,8 @@ def _embed(
         token_type_ids = torch.zeros_like(ids)
     options = _Options(keep_threshold(dropout_p), padding, functools.reduce(torch.promote_types, dtypes), copy_dtype)
     seed = draw_seed(ids.device, options.keep_threshold)
-    return _Embedding.apply(tokens, positions, token_types, ids, position_ids, token_type_ids, seed, options)
+    tensors = unaliased(tokens, positions, token_types, ids, position_ids, token_type_ids)
+    return _Embedding.apply(*tensors, seed, options)
 
 
 def _row(name: str, index: int | None, table: Tensor | None) -> int:

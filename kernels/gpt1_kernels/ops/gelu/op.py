@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpt1_kernels.ops.gelu import reference
-from gpt1_kernels.runtime.autograd import first_order, refuse_func_transforms
+from gpt1_kernels.runtime.autograd import first_order, refuse_func_transforms, unaliased
 from gpt1_kernels.runtime.backend import unsupported_dtype, use_triton
 from gpt1_kernels.runtime.checks import check_choice, check_device, check_floats, check_shape
 
@@ -21,7 +21,7 @@ def bias_gelu(x: Tensor, bias: Tensor | None = None, *, approximate: str = "tanh
     if not use_triton("bias_gelu", x.device, unsupported) or not x.numel() or not x.ndim:
         return reference.bias_gelu(x, bias, approximate=approximate)
     refuse_func_transforms()
-    return _BiasGelu.apply(x, bias, approximate == "none")
+    return _BiasGelu.apply(*unaliased(x, bias), approximate == "none")
 
 
 class _BiasGelu(torch.autograd.Function):

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpt1_kernels.common import cpu_dropout
 from gpt1_kernels.common.dropout import Dropout, draw_seed, keep_threshold
 from gpt1_kernels.ops.layer_norm import reference
-from gpt1_kernels.runtime.autograd import first_order, needs_grad, refuse_func_transforms
+from gpt1_kernels.runtime.autograd import first_order, needs_grad, refuse_func_transforms, unaliased
 from gpt1_kernels.runtime.backend import unsupported_dtype, unsupported_width, use_triton
 from gpt1_kernels.runtime.checks import check_device, check_floats, check_fraction, check_shape
 
@@ -48,7 +48,8 @@ def residual_layer_norm(
         )
     refuse_func_transforms()
     options = _Options(keep_threshold(dropout_p), float(eps), return_sum, save=needs_grad(*tensors))
-    return _LayerNorm.apply(x, residual, x_bias, weight, bias, draw_seed(x.device, options.keep_threshold), options)
+    seed = draw_seed(x.device, options.keep_threshold)
+    return _LayerNorm.apply(*unaliased(x, residual, x_bias, weight, bias), seed, options)
 
 
 class _Options(NamedTuple):
