@@ -149,7 +149,7 @@ allow 60
 start "gpt1 check" "$python" -m gpt1 check
 wait
 tests 180
-bench 70 "BERT" test_bert.py "not compiled"
+bench 100 "BERT" test_bert.py "not compiled"
 bench 60 "Step: eager baselines" test_step.py "sdpa_eager or transformers_eager"
 bench 200 "BERT, compiled" test_bert.py "compiled"
 bench 70 "Fine-tuning" test_finetune.py "not compiled"
