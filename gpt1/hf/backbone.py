@@ -1,6 +1,5 @@
 """A family's backbone. A call runs on `transformer_blocks` if the fused ops cover it, or else on transformers' code."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -58,7 +57,8 @@ def read_attention_dropout(attn: nn.Module, name: str) -> float:
 
 
 def has_usual_scale(attn: Any, head_dim: int) -> bool:
-    return math.isclose(getattr(attn, "scaling", head_dim**-0.5), head_dim**-0.5)
+    """Not by `math.isclose`, which Dynamo cannot trace on a dynamic float."""
+    return abs(getattr(attn, "scaling", head_dim**-0.5) * head_dim**0.5 - 1) < 1e-9
 
 
 def _choose(states: list[Tensor], chosen: Any) -> tuple[Tensor | None, ...]:

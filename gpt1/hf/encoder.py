@@ -1,5 +1,6 @@
 """What the BERT family shares: bidirectional attention, normalized embeddings, and the masked-LM loss."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -91,7 +92,7 @@ class MaskedLM(FusedLoss):
         if labels is None:
             return self.run_stock(arguments, {})
         shape = self.shape_of(arguments)
-        labels = check_labels("labels", labels.view(shape) if labels.shape == (shape.numel(),) else labels, shape)
+        labels = check_labels("labels", labels.view(shape) if labels.shape == (math.prod(shape),) else labels, shape)
         is_bounded = arguments.get("max_tokens") is not None
         options, count = rows_to_compute(arguments.get("attention_mask"), labels, may_sync=not is_bounded)
         if wants_logits:

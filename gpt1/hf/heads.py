@@ -30,7 +30,9 @@ class Head(Fused):
     def run_stock(self: Any, arguments: dict[str, Any], options: dict[str, Any], **parts: Any) -> Any:
         """transformers' `forward`. The backbone gets the options too, which not every head would hand on."""
         if (max_tokens := arguments.pop("max_tokens", None)) is not None:
-            options = options | {"max_tokens": with_room_for_head(max_tokens, self.shape_of(arguments))}
+            if self.base_model.causal:  # an encoder makes that room itself
+                max_tokens = with_room_for_head(max_tokens, self.shape_of(arguments))
+            options = options | {"max_tokens": max_tokens}
         parts[self.base_model_prefix] = partial(self.base_model, **options)
         return self.stock_forward(View(self, **parts), **arguments)
 

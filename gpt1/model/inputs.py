@@ -49,7 +49,7 @@ def read_inputs(
     One row of token types, positions or documents serves the whole batch. With `shared_mask`, so does one of the mask.
     """
     shape = input_shape(input_ids, inputs_embeds, n_embd)
-    rows, length = shape[:-1].numel(), shape[-1]
+    rows, length = math.prod(shape[:-1]), shape[-1]  # `Size.numel` would fix an exported batch size
 
     def flat(name: str, tensor: Tensor | None, shared: bool = False) -> Tensor | None:
         if tensor is None:
@@ -137,7 +137,7 @@ def positions_in_document(document_ids: Tensor) -> Tensor:
 
 
 def check_labels(name: str, labels: Tensor, shape: torch.Size) -> Tensor:
-    if _tensor(name, labels).shape not in (shape, (shape[:-1].numel(), shape[-1])):
+    if _tensor(name, labels).shape not in (shape, (math.prod(shape[:-1]), shape[-1])):
         raise ValueError(f"{name} has shape {list(labels.shape)}; it must match the input's {list(shape)}")
     check_id_dtype(name, labels)
     return labels

@@ -251,8 +251,8 @@ class LanguageModel(TiedModule):
             shift_labels: In place of `labels`, if a loader has shifted them: each is what its own position predicts.
             max_labels: An upper bound on the labels that are not -100. The loss then skips unlabelled positions,
                 which saves time when prompts are masked. A batch with more is an error.
-            max_tokens: An upper bound on the tokens that are real or have a label. Padding is then left out with no
-                host sync, so also when compiled or in a CUDA graph. A batch with more is an error.
+            max_tokens: An upper bound on the positions that are real or predict a label. Padding is then left out with
+                no host sync, so also when compiled or in a CUDA graph. A batch that does not fit is an error.
             cache: A `gpt1.generate.KVCache` to continue.
         """
         if cache is None:

@@ -94,7 +94,7 @@ class TransformerEncoder(nn.Module):
             is_causal: Whether a token sees only itself and those before it. It needs no mask.
             document_ids: [B, T]. A run of equal ids attends only within itself.
             max_tokens: An upper bound on the positions that are not padding. The padding is then left out with no
-                host sync, so also when compiled or in a CUDA graph. A batch with more is an error.
+                host sync, so also when compiled or in a CUDA graph. A batch that does not fit is an error.
         """
         if src.ndim != 3:
             axes = "batch, length" if self.batch_first else "length, batch"

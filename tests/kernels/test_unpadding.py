@@ -160,15 +160,18 @@ def test_a_broken_promise_is_an_error():
     torch.cuda.is_available(), reason="the choice is the host's, and a simulated GPU runs no TorchScript"
 )
 @pytest.mark.filterwarnings("ignore")
-def test_a_trace_does_not_keep_its_own_batchs_count(monkeypatch):
+@pytest.mark.parametrize("max_tokens", [None, 8])
+def test_a_trace_does_not_keep_its_own_batchs_count_or_a_bound_that_it_cannot_check(max_tokens, monkeypatch):
     monkeypatch.setenv("GPT1_BACKEND", "torch")
     stack = Stack(1, causal=False)
     inputs = stack.inputs(*KEYS.shape)
 
-    def run(mask):
-        return stack(gpt1_kernels, inputs, key_mask=mask, query_mask=mask)
+    def run(mask, x=inputs["x"], max_tokens=max_tokens):
+        return stack(gpt1_kernels, inputs | {"x": x}, key_mask=mask, query_mask=mask, max_tokens=max_tokens)
 
-    close(torch.jit.trace(run, QUERIES)(KEYS), run(KEYS))
+    expected = run(KEYS, max_tokens=None)
+    close(torch.jit.trace(lambda mask: run(mask), QUERIES)(KEYS), expected)
+    close(torch.func.vjp(functools.partial(run, KEYS), inputs["x"])[0], expected)
 
 
 def test_counts_round_up_to_few_sizes_and_waste_little():

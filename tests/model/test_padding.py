@@ -96,7 +96,7 @@ def test_max_tokens_leaves_the_padding_out_where_nothing_may_be_read_back(name, 
     expected = loss_and_gradients(batch)(model)
     with static_shapes(), RowsOfMatmuls(inner) as seen:
         assert_close(loss_and_gradients(batch | {"max_tokens": real})(model), expected)
-    assert len(seen.rows) == 2 and max(seen.rows) <= real + 2 * 16
+    assert len(seen.rows) == 2 and max(seen.rows) <= real + 16
     assert not [each for each in notices() if "own code" in each]
 
 
@@ -107,6 +107,18 @@ def test_a_bad_max_tokens_is_named(name):
         model(**batch, max_tokens=10)
     with pytest.raises(TypeError, match=r"max_tokens is a Tensor; .* Python int"):
         model(**batch, max_tokens=batch["attention_mask"].sum())
+
+
+@pytest.mark.parametrize("name", ["GPT2Model", "BertModel"])
+def test_the_batch_size_may_stay_open_when_compiled_or_exported(name):
+    model, batch = fused_model(name).eval(), mostly_padding(name)
+    model.config.use_cache, names = False, ("input_ids", "attention_mask")
+    whole, half = ({key: batch[key][:rows] for key in names} | {"max_tokens": 40} for rows in (16, 8))
+    axes = {key: {0: torch.export.Dim.DYNAMIC} for key in names} | {"max_tokens": None}
+    exported = torch.export.export(model, (), whole, dynamic_shapes={**axes, "kwargs": {}}).module()
+    for call in (exported, torch.compile(model, dynamic=True, fullgraph=True, backend="eager")):
+        assert_close(call(**half)[0], model(**half)[0])
+    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -1,6 +1,6 @@
 """The checks of `transformer_blocks`' arguments."""
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from gpt1_kernels.block.composed import OTHER_ACTIVATIONS
 from gpt1_kernels.block.params import BlockConfig, FlatParams, Norm, Projection
@@ -29,7 +29,7 @@ def check_call(
     check_choice("activation", config.activation, ("gelu", *OTHER_ACTIVATIONS))
     check_masks(x, key_mask, document_ids)
     check_shape("query_mask", query_mask, x.shape[:2])
-    if max_tokens is not None and not isinstance(max_tokens, int):
+    if max_tokens is not None and not isinstance(max_tokens, (int, SymInt)):
         raise TypeError(f"max_tokens is a {type(max_tokens).__name__}; it sets a shape, so it must be a Python int")
     check_shape("compute_copy", compute_copy, x.shape)
     check_device(x.device, query_mask=query_mask, compute_copy=compute_copy)

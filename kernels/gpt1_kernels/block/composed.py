@@ -96,9 +96,12 @@ def run(
         return ops.residual_layer_norm(x, None, *first_norms[layer], eps=config.eps) if pre_norm else x, x
 
     first_norms, blocks = ([], blocks) if final_norm is None else shift_norms(blocks, final_norm)
+    if hidden_states is not None and blocks:  # each block reads its state, which so gets the whole gradient
+        x = packing.output(packing.input(x))
+        hidden_states.append(x)
     x, residual = enter(x, 0)
     for layer, block in enumerate(blocks):
-        if hidden_states is not None:  # the block reads the state itself, which so gets the whole gradient
+        if hidden_states is not None and layer:
             hidden_states.append(packing.output(residual))
             x, residual = enter(hidden_states[-1], layer)
         if recompute and attend is None and torch.is_grad_enabled():  # a second `attend` would fill its cache twice

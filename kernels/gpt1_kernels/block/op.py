@@ -79,7 +79,7 @@ def transformer_blocks(
             zeros, and are not computed. That takes one host sync; so under `torch.compile`, in a CUDA graph and
             under `support.static_shapes` they are computed after all, and then zeroed, unless `max_tokens` is given.
         max_tokens: A promise that at most so many positions are in either mask. They are then picked out with no
-            host sync, compiled or in a CUDA graph too. A batch with more is an error.
+            host sync, compiled or in a CUDA graph too. A batch that does not fit is an error.
         recompute: Keep only each block's input, and run the block again in backward, with the same results.
         hidden_states: A list, to which each block's input, [B, T, D], is appended. Gradients pass through them.
         attend: `attend(layer, q, k, v)`, all [B, T, H, Dh], stands in for attention, its masks and its dropout, as

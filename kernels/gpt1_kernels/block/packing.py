@@ -122,7 +122,7 @@ def packed(
     """
     whole = padded(key_mask, document_ids, query_mask)
     kept = whole.kept
-    if kept is None or not kept.numel():
+    if kept is None or not kept.numel() or _drops_assertions():
         return whole
     is_static = not can_read_back(kept)
     if is_static and max_tokens is None:
@@ -160,4 +160,9 @@ def _round_up(count: int, step: int) -> int:
 
 def _is_traced(tensor: Tensor) -> bool:
     """A tracer would keep this batch's count for every batch."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform() or is_fake(tensor)
+    return torch.compiler.is_compiling() or _drops_assertions() or is_fake(tensor)
+
+
+def _drops_assertions() -> bool:
+    """Under these a `max_tokens` that is too low would lose tokens in silence."""
+    return torch.jit.is_tracing() or in_func_transform()
