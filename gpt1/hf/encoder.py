@@ -106,7 +106,8 @@ class MaskedLM(FusedLoss):
             return self.run_stock(arguments, options)
 
         is_packed = any(arguments.get(name) is not None for name in ("position_ids", "document_ids", *PACKING))
-        if count is None and can_read_back(labels) and (labels.is_cpu or not (is_packed or is_bounded)):  # no sync then
+        may_count = labels.is_cpu or not (is_packed or is_bounded)  # such a step has no host sync
+        if count is None and may_count and can_read_back(labels):
             count = int((labels != IGNORE).sum())
         output, hidden = self.run_to_hidden(arguments, options, **parts)
         hidden, labels = hidden.flatten(0, -2), labels.flatten().to(hidden.device)
