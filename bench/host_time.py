@@ -7,6 +7,7 @@ of the whole process, with autograd's thread. Memory is the peak in PyTorch's al
 """
 
 import argparse
+import contextlib
 import gc
 import itertools
 import statistics
@@ -38,7 +39,7 @@ def _full_rows() -> Batches:
 def _mrpc() -> Batches:
     lengths, kind = bert.lengths(bert.TASKS["mrpc"])
     print(f"MRPC's lengths are {kind}.")
-    return bert.batches(lengths, 4, torch.device("cpu"))
+    return bert.batches(lengths, len(lengths) // bert.BATCH_SIZE, torch.device("cpu"))
 
 
 class Pair(NamedTuple):
@@ -84,15 +85,22 @@ def activation_megabytes(build: Build, batches: Batches) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def compare(pair: Pair, rounds: int) -> list[str]:
-    batches = pair.batches()
-    builds = pair.ours or (lambda: gpt1.fuse(pair.baseline())), pair.baseline
-    # The stub reads every count of real tokens as zero. So the read is made, and the true answer put in its place.
+def true_counts(batches: Batches) -> contextlib.AbstractContextManager[object]:
+    """The stub reads every count of real tokens as zero. So the read is made, and the true answer put in its place."""
     counts = itertools.cycle([int(batch["attention_mask"].sum()) for batch in batches if "attention_mask" in batch])
     read = packing.count_kept
-    with mock.patch.object(packing, "count_kept", lambda kept: read(kept) + next(counts)):
+    return mock.patch.object(packing, "count_kept", lambda kept: read(kept) + next(counts))
+
+
+def compare(pair: Pair, rounds: int) -> list[str]:
+    """Memory is the peak over all the batches, since the largest decides what fits. Four of them are timed."""
+    epoch = pair.batches()
+    batches = epoch[len(epoch) // 8 :: max(len(epoch) // 4, 1)]
+    builds = pair.ours or (lambda: gpt1.fuse(pair.baseline())), pair.baseline
+    with true_counts(epoch):
+        peaks = [activation_megabytes(build, epoch) for build in builds]
+    with true_counts(batches):
         calls, launches, _ = zip(*(prepare(build, batches) for build in builds), strict=True)
-        peaks = [activation_megabytes(build, batches) for build in builds]
         turns = [[_milliseconds(call) / len(batches) for call in calls] for _ in range(rounds // len(batches))]
     cells = [f"{figure:,.0f}" for figure in (*launches, *peaks)]
     if turns:
