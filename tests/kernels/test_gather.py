@@ -19,9 +19,8 @@ def test_the_kernel_finds_the_places_that_pytorchs_ops_do(seed):
     masks = keys.long(), starts.cumsum(1) % 2 if seed % 2 else None, queries
     options = {"max_tokens": 3 * keys.numel() // 5 if seed % 3 == 0 else None, "few_sizes": True}
     ours, true = packing.packed(*masks, **options, select=gather.select), packing.packed(*masks, **options)
-    assert torch.equal(ours.rows, true.rows.where(true.pack(true.kept)[0], -1)) and torch.equal(
-        ours.spans(), true.spans()
-    )
+    assert torch.equal(ours.rows, true.rows.where(true.pack(true.kept)[0], -1))
+    assert torch.equal(ours.spans(), true.spans())
 
     x = normal(batch, length, 8).requires_grad_()
     row, copy = ours.input_with_copy(x, torch.float16)

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gpt1_kernels.block.packing import Packing, can_read_back
+from gpt1_kernels.block.packing import Packing
 from gpt1_kernels.block.params import Attend, BlockConfig, BlockParams, Norm, Projection, shift_norms
+from gpt1_kernels.common.cpu_dropout import is_eager_cpu
 from gpt1_kernels.common.dropout import dropout
 from gpt1_kernels.runtime.backend import compute_dtype
 
@@ -38,7 +39,7 @@ def run(
 ) -> Tensor:
     masks, pre_norm = dropout_masks or {}, final_norm is not None
     # On a CPU attention reads where a packed row's documents end, and cuts it there. Otherwise it gets the padded form.
-    around = Packing(*packing.packed_masks()) if attend is None and x.is_cpu and can_read_back(x) else packing
+    around = Packing(*packing.packed_masks()) if attend is None and is_eager_cpu(x) else packing
 
     def mask_at(layer: int, site: str) -> dict[str, Tensor]:
         return {"dropout_mask": masks[layer, site]} if (layer, site) in masks else {}
